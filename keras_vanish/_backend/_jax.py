@@ -1,0 +1,215 @@
+"""The JAX backend. Its docstrings describe the functions of all three backends."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import keras
+import numpy as np
+
+from keras_vanish._backend import gaussian, keras_internals, norm_blocks
+from keras_vanish._backend.patching import intercepted, replaced
+from keras_vanish._backend.scan_gradient import LayerScan
+
+# Compiles a pure function of tensors.
+compiled: Callable = jax.jit
+# The same for a function that runs once, where that beats running it operation by operation.
+compiled_once: Callable = jax.jit
+# Restores the backend's global generator on exit. JAX has none.
+preserved_generator = nullcontext
+
+
+class Cell:
+    """An array that the training step reads and writes, and that the model knows nothing of."""
+
+    def __init__(self, value: np.ndarray) -> None:
+        self.set(value)
+
+    def set(self, value: np.ndarray) -> None:
+        """Overwrite the array from outside the step."""
+        distribution = keras.distribution.distribution()
+        if distribution is None:
+            self.value = jnp.array(value)
+        else:
+            layout = keras.distribution.TensorLayout([None] * value.ndim, distribution.device_mesh)
+            self.value = jax.make_array_from_process_local_data(layout.backend_layout, value)
+
+    def get(self) -> np.ndarray:
+        """Copy the array out, from outside the step."""
+        return np.array(self.value)
+
+    def push(self, row: Any, count: "Cell") -> None:
+        """Inside the step, write row `count`, wrapping around, and add one to `count`."""
+        index = jax.lax.rem(count.value, np.int32(len(self.value)))
+        self.value = jax.lax.dynamic_update_index_in_dim(self.value, row, index, 0)
+        count.value = count.value + 1
+
+
+def make_train_function(model: keras.Model, step: Callable, cells: Callable) -> Callable:
+    """Return a twin of `model.train_function` that runs `step`, which may use `cells()`."""
+    held = cells()
+
+    def step_with_cells(state: tuple, data: Any) -> tuple:
+        outside = [cell.value for cell in held]
+        _fill(held, state[-1])
+        try:
+            logs, state = step(state[:-1], data)
+            return logs, (*state, [cell.value for cell in held])
+        finally:
+            _fill(held, outside)
+
+    def shardings(method: Callable) -> tuple:
+        return (*method(), [cell.value.sharding for cell in held])
+
+    with (
+        replaced(model, "train_step", step_with_cells),
+        replaced(model, "train_function", None),
+        intercepted(model, "_get_state_sharding_spec", shardings),
+    ):
+        model.make_train_function()
+        twin = model.train_function
+
+    def train_function(state: tuple, iterator: Any) -> tuple:
+        logs, state = twin((*state, [cell.value for cell in held]), iterator)
+        _fill(held, state[-1])
+        return logs, state[:-1]
+
+    return train_function
+
+
+def _fill(cells: list[Cell], values: list) -> None:
+    for cell, value in zip(cells, values):
+        cell.value = value
+
+
+def observed_updates(optimizer: keras.Optimizer, around: Callable) -> AbstractContextManager:
+    """Run each update inside `with around(gradients, variables, get_loss_scale)`."""
+
+    def apply(
+        method: Callable, optimizer_variables: list, grads: list, *args: Any, **kw: Any
+    ) -> Any:
+        def loss_scale() -> Any:
+            with keras.StatelessScope(list(zip(optimizer.variables, optimizer_variables))):
+                return optimizer.scale_loss(1.0)
+
+        with around(list(grads), keras_internals.optimized_variables(optimizer), loss_scale):
+            return method(optimizer_variables, grads, *args, **kw)
+
+    return intercepted(optimizer, "stateless_apply", apply)
+
+
+def group_norms(grads: list, groups: list[np.ndarray], count: int, scale: Any, dtype: str) -> Any:
+    """Return the L2 norms of `count` groups of the global gradient, divided by `scale`.
+
+    Gradient i is cut into `len(groups[i])` equal parts along its first axis, and `groups[i]`
+    names the group of each.
+    """
+    with jax.enable_x64():
+        sums, order = norm_blocks.sum_by_block(grads, groups, _stack, _sums_of_squares)
+        totals = jax.ops.segment_sum(jnp.concatenate(sums), order, count)
+        return (jnp.sqrt(totals) / scale).astype(dtype)
+
+
+def _stack(tensors: Sequence) -> Any:
+    # XLA turns a plain concatenation into copies, but fuses `jnp.stack` into a slow loop.
+    return jnp.concatenate(tensors) if tensors[0].ndim else jnp.stack(tensors)
+
+
+def _sums_of_squares(block: Any, rows: int) -> Any:
+    def exact() -> Any:
+        return jnp.square(block.astype("float64")).reshape(rows, -1).sum(1)
+
+    if block.size < norm_blocks.LARGE or block.dtype != "float32":
+        return exact()
+    lines = block.reshape(-1, block.shape[-1] if rows == 1 else block.size // rows)
+    quick = jnp.einsum("ij,ij->i", lines, lines, precision="highest").reshape(rows, -1).sum(1)
+    return jax.lax.cond(norm_blocks.is_safe(quick).all(), lambda: quick.astype("float64"), exact)
+
+
+def add_noise(grads: list, shapes: list[tuple], stddev: Any, key: Any, step: Any) -> list:
+    """Add N(0, stddev^2) to the global gradient. `key`, two int32s, and `step` fix the draw."""
+    size, always = sum(map(math.prod, shapes)), step >= 0
+
+    def draw() -> Any:
+        words = (key.astype("uint32"), step.astype("uint32"), jax.lax.iota("uint32", size))
+        return stddev * gaussian.standard_normal(jnp, *words)
+
+    noise = _unfused(always, draw, lambda: jnp.zeros(size, "float32"))
+    noisy, offset = [], jnp.uint32(0)
+    for grad in grads:
+        grad, offset = _add_slice(always, grad, noise, offset)
+        noisy.append(grad)
+    return noisy
+
+
+@jax.jit
+def _add_slice(always: Any, grad: Any, noise: Any, offset: Any) -> tuple:
+    # With the offset as data, gradients of one shape share one compiled kernel.
+    def add() -> tuple:
+        part = jax.lax.dynamic_slice(noise, (offset,), (grad.size,))
+        return grad + part.reshape(grad.shape).astype(grad.dtype), offset + grad.size
+
+    return _unfused(always, add, lambda: (grad, offset))
+
+
+def _unfused(always: Any, compute: Callable, unused: Callable) -> Any:
+    """Stop XLA from copying `compute` into each use. On the CPU only a conditional does that."""
+    if jax.default_backend() == "cpu":
+        return jax.lax.cond(always, compute, unused)
+    return jax.lax.optimization_barrier(compute())
+
+
+def apply_layers(step: Callable, x: Any, weights: tuple, recompute: bool) -> Any:
+    """Apply `x = step(x, *row)` for each row of the stacked `weights`, differentiably."""
+    scan = LayerScan(step, jax.lax.scan, jax.vjp, recompute)
+
+    @jax.custom_vjp
+    def run(x: Any, weights: tuple) -> Any:
+        return scan.forward(x, weights)[0]
+
+    def forward(x: Any, weights: tuple) -> tuple:
+        output, saved = scan.forward(x, weights)
+        return output, (saved, weights)
+
+    run.defvjp(forward, lambda kept, upstream: scan.backward(kept[0], kept[1], upstream))
+    return run(x, weights)
+
+
+def layer_outputs(step: Callable, x: Any, weights: tuple) -> Any:
+    """Return the output of every step of `apply_layers`, stacked. No gradient flows."""
+    return LayerScan(step, jax.lax.scan, jax.vjp, False).outputs(
+        *jax.lax.stop_gradient((x, weights))
+    )
+
+
+def value_and_grad(function: Callable, weights: list) -> tuple[Any, list]:
+    """For `loss, extras = function(weights)`, return `extras` and dense gradients of `loss`."""
+    grads, extras = jax.grad(function, has_aux=True)(weights)
+    return extras, grads
+
+
+def stateless_update(
+    optimizer: keras.Optimizer, state: list, grads: list, weights: list
+) -> tuple[list, list]:
+    """Return the new weights and optimizer state. May overwrite the optimizer's variables."""
+    return optimizer.stateless_apply(state, grads, weights)
+
+
+def trace_context() -> Any:
+    """Return a token that differs inside a compiled loop, whose tensors cannot leave it."""
+    return jax.core.get_opaque_trace_state()
+
+
+def is_chief(model: keras.Model) -> bool:
+    """Say whether this is the one worker that writes files."""
+    return jax.process_index() == 0
+
+
+def from_chief(values: Sequence[int]) -> np.ndarray:
+    """Return the chief worker's `values` on every worker."""
+    from jax.experimental import multihost_utils
+
+    return multihost_utils.broadcast_one_to_all(np.array(values, "int32"))

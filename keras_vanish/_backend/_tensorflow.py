@@ -1,0 +1,199 @@
+"""The TensorFlow backend. `_jax` documents these functions."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_vanish._backend import gaussian, norm_blocks, stateful
+from keras_vanish._backend.scan_gradient import LayerScan
+
+# Below this many entries, a call into XLA costs more than it saves.
+_XLA_ENTRIES = 100_000
+
+_xla = partial(tf.function, jit_compile=True, autograph=False)
+compiled = partial(tf.function, autograph=False)
+compiled_once = stateful.eager
+observed_updates = stateful.observed_updates
+preserved_generator = nullcontext
+stateless_update = stateful.stateless_update
+trace_context = tf.compat.v1.get_default_graph
+
+
+class Cell:
+    def __init__(self, value: np.ndarray) -> None:
+        # Each replica keeps its own copy, so writes need no communication.
+        with tf.init_scope():
+            self.value = tf.Variable(
+                value,
+                trainable=False,
+                synchronization=tf.VariableSynchronization.ON_READ,
+                aggregation=tf.VariableAggregation.ONLY_FIRST_REPLICA,
+            )
+
+    def _copies(self) -> tuple:
+        return tf.distribute.get_strategy().experimental_local_results(self.value)
+
+    def set(self, value: np.ndarray) -> None:
+        for copy in self._copies():
+            copy.assign(value)
+
+    def get(self) -> np.ndarray:
+        return self._copies()[0].numpy()
+
+    def push(self, row: Any, count: "Cell") -> None:
+        index = (count.value.assign_add(1) - 1) % self.value.shape[0]
+        tf.raw_ops.ResourceScatterUpdate(resource=self.value.handle, indices=index, updates=row)
+
+
+def make_train_function(model: keras.Model, step: Callable, cells: Callable) -> Callable:
+    if model.distribute_strategy.num_replicas_in_sync > 1:
+        # A strategy's variables cannot be made by one replica alone.
+        with model.distribute_strategy.scope():
+            cells()
+    return stateful.make_train_function(model, step, cells)
+
+
+def group_norms(grads: list, groups: list[np.ndarray], count: int, scale: Any, dtype: str) -> Any:
+    replicas = tf.distribute.get_replica_context()
+    if replicas.num_replicas_in_sync > 1:
+        grads = replicas.all_reduce("SUM", grads)
+    grads = [_merged_rows(g) if isinstance(g, tf.IndexedSlices) else g for g in grads]
+    sums, order = norm_blocks.sum_by_block(grads, groups, tf.stack, _sums_of_squares)
+    totals = tf.math.unsorted_segment_sum(tf.concat(sums, 0), order, count)
+    return tf.cast(tf.sqrt(totals) / tf.cast(scale, "float64"), dtype)
+
+
+def _merged_rows(grad: tf.IndexedSlices) -> Any:
+    rows, where = tf.unique(grad.indices)
+    return tf.math.unsorted_segment_sum(grad.values, where, tf.size(rows))
+
+
+def _sums_of_squares(block: Any, rows: int) -> Any:
+    def exact() -> Any:
+        return tf.reduce_sum(tf.square(tf.cast(tf.reshape(block, (rows, -1)), "float64")), 1)
+
+    if (block.shape.num_elements() or math.inf) < norm_blocks.LARGE or block.dtype != "float32":
+        return exact()
+    if rows == 1:
+        quick = tf.reshape(2 * tf.nn.l2_loss(block), (1,))
+    else:
+        quick = tf.reduce_sum(tf.square(tf.reshape(block, (rows, -1))), 1)
+    is_safe = tf.reduce_all(norm_blocks.is_safe(quick))
+    return tf.cond(is_safe, lambda: tf.cast(quick, "float64"), exact)
+
+
+_NUMPY_LIKE = SimpleNamespace(
+    astype=tf.cast,
+    left_shift=tf.bitwise.left_shift,
+    log=tf.math.log,
+    right_shift=tf.bitwise.right_shift,
+    sqrt=tf.sqrt,
+)
+
+
+@_xla
+def _fused_noise(stddev: Any, key: Any, step: Any, size: int) -> Any:
+    words = (tf.cast(value, "uint32") for value in (key, step, tf.range(size)))
+    return stddev * gaussian.standard_normal(_NUMPY_LIKE, *words)
+
+
+def add_noise(grads: list, shapes: list[tuple], stddev: Any, key: Any, step: Any) -> list:
+    # Replicas draw the same noise and their gradients are then summed.
+    stddev = stddev / tf.distribute.get_strategy().num_replicas_in_sync
+    sizes = [math.prod(shape) for shape in shapes]
+    if sum(sizes) >= _XLA_ENTRIES:
+        noise = _fused_noise(stddev, key, step, sum(sizes))
+    else:
+        seed = tf.stack([tf.bitcast(key, "int64"), tf.cast(step, "int64")])
+        noise = tf.random.stateless_normal([sum(sizes)], seed, stddev=stddev)
+    return [
+        _add(tf.cast(tf.reshape(part, shape), grad.dtype), grad)
+        for grad, shape, part in zip(grads, shapes, tf.split(noise, sizes))
+    ]
+
+
+def _add(dense: Any, grad: Any) -> Any:
+    if isinstance(grad, tf.IndexedSlices):
+        return tf.tensor_scatter_nd_add(dense, grad.indices[:, None], grad.values)
+    return grad + dense
+
+
+def apply_layers(step: Callable, x: Any, weights: tuple, recompute: bool) -> Any:
+    # Keras leaves XLA off on the CPU, where a plain while loop slows down with depth. Tensor
+    # lists cannot leave XLA, so the two passes are compiled apart and joined by hand.
+    scan = LayerScan(step, _scan, _vjp, recompute)
+
+    @tf.custom_gradient
+    def run(x: Any, *weights: Any) -> tuple:
+        def gradient(upstream: Any) -> tuple:
+            downstream, grads = _backward(scan, saved, weights, tf.convert_to_tensor(upstream))
+            return downstream, *grads
+
+        output, saved = _forward(scan, x, weights)
+        return output, gradient
+
+    return run(x, *weights)
+
+
+def layer_outputs(step: Callable, x: Any, weights: tuple) -> Any:
+    arguments = tf.nest.map_structure(tf.stop_gradient, (x, weights))
+    return _outputs(LayerScan(step, _scan, _vjp, False), *arguments)
+
+
+_outputs = _xla(lambda scan, *args: scan.outputs(*args))
+_forward = _xla(lambda scan, *args: scan.forward(*args))
+_backward = _xla(lambda scan, *args: scan.backward(*args))
+
+
+def _scan(step: Callable, carry: Any, rows: tuple, reverse: bool = False) -> tuple:
+    """`keras.ops.scan` needs outputs shaped like the carry, which ours are not."""
+    length = rows[0].shape[0]
+    _, first = step(carry, tuple(row[0] for row in rows))
+
+    def body(index: Any, carry: Any, arrays: list) -> tuple:
+        at = length - 1 - index if reverse else index
+        result, outputs = step(carry, tuple(row[at] for row in rows))
+        arrays = [array.write(at, value) for array, value in zip(arrays, tf.nest.flatten(outputs))]
+        return index + 1, tf.ensure_shape(result, carry.shape), arrays
+
+    arrays = [
+        tf.TensorArray(t.dtype, length, element_shape=t.shape) for t in tf.nest.flatten(first)
+    ]
+    _, carry, arrays = tf.while_loop(
+        lambda index, *_: index < length, body, (0, carry, arrays), maximum_iterations=length
+    )
+    return carry, tf.nest.pack_sequence_as(first, [array.stack() for array in arrays])
+
+
+def _vjp(function: Callable, *args: Any) -> tuple:
+    with tf.GradientTape() as tape:
+        tape.watch(args)
+        output = function(*args)
+    return output, lambda upstream: tape.gradient(output, args, upstream)
+
+
+def value_and_grad(function: Callable, weights: list) -> tuple[Any, list]:
+    with tf.GradientTape(watch_accessed_variables=False) as tape:
+        tape.watch(weights)
+        loss, extras = function(weights)
+    grads = tape.gradient(loss, weights, unconnected_gradients="zero")
+    return extras, [
+        tf.ensure_shape(tf.convert_to_tensor(g), w.shape) for g, w in zip(grads, weights)
+    ]
+
+
+def is_chief(model: keras.Model) -> bool:
+    strategy = model.distribute_strategy
+    return strategy.cluster_resolver is None or strategy.extended.should_checkpoint
+
+
+def from_chief(values: Sequence[int]) -> np.ndarray:
+    # A strategy broadcasts the initial value of each variable itself.
+    return np.array(values, "int32")

@@ -1,0 +1,111 @@
+"""The torch backend. `_jax` documents these functions."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import keras
+import numpy as np
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from keras_vanish._backend import norm_blocks, stateful
+
+compiled = compiled_once = stateful.eager
+make_train_function = stateful.make_train_function
+observed_updates = stateful.observed_updates
+preserved_generator = partial(torch.random.fork_rng, devices=[])
+stateless_update = torch.no_grad()(stateful.stateless_update)
+
+
+class Cell:
+    def __init__(self, value: np.ndarray) -> None:
+        self.set(value)
+
+    def set(self, value: np.ndarray) -> None:
+        self.value = keras.ops.convert_to_tensor(value.copy(), str(value.dtype))
+
+    def get(self) -> np.ndarray:
+        return self.value.cpu().numpy().copy()
+
+    def push(self, row: Any, count: "Cell") -> None:
+        self.value[count.value % len(self.value)] = row.to(self.value.device)
+        count.value += 1
+
+
+@torch.no_grad()
+def group_norms(grads: list, groups: list[np.ndarray], count: int, scale: Any, dtype: str) -> Any:
+    sums, order = norm_blocks.sum_by_block(grads, groups, torch.stack, _sums_of_squares)
+    totals = np.bincount(order, torch.cat(sums).numpy(), count)
+    return torch.from_numpy(np.sqrt(totals) / float(scale)).to(getattr(torch, dtype))
+
+
+def _sums_of_squares(block: Any, rows: int) -> Any:
+    block = block.reshape(rows, -1)
+    if block.numel() >= norm_blocks.LARGE and block.dtype == torch.float32:
+        quick = (block * block).sum(1).cpu()
+        if norm_blocks.is_safe(quick).all():
+            return quick.double()
+    return block.cpu().double().square().sum(1)
+
+
+@torch.no_grad()
+def add_noise(grads: list, shapes: list[tuple], stddev: Any, key: Any, step: Any) -> list:
+    # The CPU generator reads 32 bits of its seed. An odd stride gives every step its own.
+    start, stride = np.random.SeedSequence(key.tolist()).generate_state(2).tolist()
+    generator = torch.Generator(grads[0].device)
+    generator.manual_seed((start + int(step) * (stride | 1)) % 2**32)
+    sizes = [math.prod(shape) for shape in shapes]
+    noise = torch.empty(sum(sizes), device=grads[0].device)
+    noise.normal_(0.0, float(stddev), generator=generator)
+    return [
+        part.view(shape).to(grad.dtype).add_(grad)
+        for grad, shape, part in zip(grads, shapes, noise.split(sizes))
+    ]
+
+
+def apply_layers(step: Callable, x: Any, weights: tuple, recompute: bool) -> Any:
+    def run(x: Any, *weights: Any) -> Any:
+        # Indexing row by row would make a full-size gradient for every layer.
+        for row in zip(*(weight.unbind() for weight in weights)):
+            x = step(x, *row)
+        return x
+
+    if not recompute:
+        return run(x, *weights)
+    for chunk in zip(*(weight.split(math.isqrt(len(weight))) for weight in weights)):
+        x = checkpoint(run, x, *chunk, use_reentrant=False)
+    return x
+
+
+@torch.no_grad()
+def layer_outputs(step: Callable, x: Any, weights: tuple) -> Any:
+    return torch.stack([x := step(x, *row) for row in zip(*weights)])
+
+
+def value_and_grad(function: Callable, weights: list) -> tuple[Any, list]:
+    weights = [weight.detach().requires_grad_() for weight in weights]
+    with torch.enable_grad():
+        loss, extras = function(weights)
+    if weights and loss.requires_grad:
+        grads = torch.autograd.grad(loss, weights, materialize_grads=True)
+    else:
+        grads = [torch.zeros_like(weight) for weight in weights]
+    return keras.tree.map_structure(torch.Tensor.detach, extras), list(grads)
+
+
+def trace_context() -> Any:
+    # Tensors made under `torch.vmap` cannot leave it.
+    return torch._C._functorch.maybe_current_level()
+
+
+def is_chief(model: keras.Model) -> bool:
+    return not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0
+
+
+def from_chief(values: Sequence[int]) -> np.ndarray:
+    box = [values]
+    if torch.distributed.is_initialized():
+        torch.distributed.broadcast_object_list(box)
+    return np.array(box[0], "int32")

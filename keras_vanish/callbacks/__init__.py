@@ -1,0 +1,7 @@
+"""Callbacks for `fit`."""
+
+from keras_vanish.callbacks.gradient_monitor import GradientMonitor
+from keras_vanish.callbacks.magnitude_pruning import MagnitudePruning
+from keras_vanish.callbacks.plateau_stopping import PlateauStopping
+
+__all__ = ["GradientMonitor", "MagnitudePruning", "PlateauStopping"]

@@ -1,0 +1,44 @@
+"""Which weights to prune: the smallest, counted exactly."""
+
+import numpy as np
+
+
+def cubic_schedule(sparsity: float, progress: float) -> float:
+    """Zhu and Gupta's schedule (arXiv 1710.01878): fast at first, gentle at the end."""
+    return sparsity * (1 - (1 - min(max(progress, 0.0), 1.0)) ** 3)
+
+
+def keep_largest(
+    blocks: list[np.ndarray], now: float, final: float, scope: str
+) -> list[np.ndarray]:
+    """Return a keep-mask for each block. A block has one row for each layer in it."""
+    if scope == "layer":
+        return [_keep_by_row(np.abs(block), now, final) for block in blocks]
+    joined = np.concatenate([np.abs(block).ravel() for block in blocks])
+    ends = np.cumsum([block.size for block in blocks])
+    # A layer that lost every weight would cut the network in two.
+    for block, part in zip(blocks, np.split(joined, ends[:-1])):
+        rows = part.reshape(block.shape)
+        largest = (np.arange(len(rows)), rows.argmax(axis=1))
+        rows[largest] = np.where(rows[largest] > 0, np.inf, 0)
+    masks = np.split(_keep_by_row(joined[None], now, final)[0], ends[:-1])
+    return [mask.reshape(block.shape) for mask, block in zip(masks, blocks)]
+
+
+def _keep_by_row(magnitudes: np.ndarray, now: float, final: float) -> np.ndarray:
+    keep = np.ones(magnitudes.shape, bool)
+    for row, kept in zip(magnitudes, keep):
+        zeros = row.size - np.count_nonzero(row)
+        # A kernel that starts at zero must first learn which of its weights matter.
+        if zeros == row.size:
+            continue
+        # Zeros left by an earlier fit stay pruned.
+        count = min(max(round(now * row.size), zeros), round(final * row.size), row.size - 1)
+        if count:
+            # Selection is slow among many equal values, so the zeros are set aside.
+            rest = row[row != 0] if count > zeros else None
+            limit = 0 if rest is None else np.partition(rest, count - zeros - 1)[count - zeros - 1]
+            kept[:] = ~(row < limit)
+            ties = count - (row.size - np.count_nonzero(kept))
+            kept[np.flatnonzero(row == limit)[:ties]] = False
+    return keep

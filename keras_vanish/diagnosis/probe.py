@@ -1,0 +1,123 @@
+"""Run a model on values of its variables, so that the model itself never changes."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops, tree
+
+from keras_vanish import _backend, _data, _structure
+from keras_vanish._backend import keras_internals
+from keras_vanish.diagnosis.tracer import Tracer, Visit
+
+
+def to_numpy(structure: Any) -> Any:
+    def convert(tensor: Any) -> np.ndarray:
+        is_narrow = keras.backend.standardize_dtype(tensor.dtype) in ("bfloat16", "float16")
+        return ops.convert_to_numpy(ops.cast(tensor, "float32") if is_narrow else tensor)
+
+    return _data.map_leaves(convert, structure)
+
+
+def to_tensors(structure: Any) -> Any:
+    def convert(array: np.ndarray) -> Any:
+        return ops.convert_to_tensor(array, "string" if array.dtype.kind in "OSU" else None)
+
+    return _data.map_leaves(convert, structure)
+
+
+@dataclass(frozen=True)
+class Look:
+    """One forward pass in training mode, as NumPy."""
+
+    rows: int
+    outputs: Any
+    output_makers: list[Visit | None]
+    visits: dict[str, Visit]
+    tensors: dict[str, dict[str, np.ndarray]]
+
+
+class Probe:
+    """Pure functions of `(weights, state, batch)`, for one model and one sample of data."""
+
+    def __init__(self, model: keras.Model, sample: _data.Sample) -> None:
+        self.model, self.sample = model, sample
+        self.parts = _structure.parts(model)
+        self.table = _structure.LayerTable(model)
+        self.trainable = [variable for _, variable in self.table.members]
+        self._fixed = [v for v in model.variables if id(v) not in self.table.rows]
+        self.weights, self.state = (
+            to_tensors([variable.numpy().copy() for variable in variables])
+            for variables in (self.trainable, self._fixed)
+        )
+        self._loss = keras_internals.copy_of_loss(model)
+        self._guesses: list[np.ndarray | None] = []
+        self.gradients = _backend.compiled(self._gradients)
+        # Without loss scaling, healthy float16 gradients round to zero.
+        is_half = any(part.layer.compute_dtype == "float16" for part in self.parts)
+        self._loss_scale = 128.0 if is_half else 1.0
+
+    @contextmanager
+    def _scope(self, weights: list, state: list) -> Iterator[keras.StatelessScope]:
+        mapping = [*zip(self.trainable, weights), *zip(self._fixed, state)]
+        with keras.StatelessScope(mapping, collect_losses=True) as scope:
+            yield scope
+
+    def _forward(self, x: Any) -> Any:
+        options = {"training": True} if keras_internals.takes_training(self.model) else {}
+        return self.model(x, **options)
+
+    def look(self, rows: int) -> Look:
+        tracer = Tracer(self.parts)
+        makers: list[Visit | None] = []
+
+        def forward(weights: list, state: list, x: Any) -> tuple:
+            with self._scope(weights, state), tracer.watching():
+                outputs = self._forward(x)
+            makers[:] = [tracer.maker_of(output) for output in tree.flatten(outputs)]
+            return outputs, tracer.tensors
+
+        x = to_tensors(self.sample.take(slice(rows))[0])
+        outputs, tensors = to_numpy(_backend.compiled_once(forward)(self.weights, self.state, x))
+        return Look(rows, outputs, makers, tracer.visits, tensors)
+
+    def prepare_loss(self, look: Look, guesses: list[np.ndarray | None]) -> None:
+        """Set each output's best constant prediction; None stands for the batch's mean output."""
+        self._guesses = guesses
+        if self._loss is not None and tree.is_nested(look.outputs):
+            # A loss of several outputs makes variables, which it cannot do while traced.
+            self._loss(to_tensors(self.sample.take(slice(look.rows))[1]), to_tensors(look.outputs))
+
+    def _constant(self, outputs: Any) -> Any:
+        def broadcast(output: Any, guess: np.ndarray | None) -> Any:
+            value = ops.mean(output, 0) if guess is None else ops.cast(guess, output.dtype)
+            return ops.stop_gradient(ops.zeros_like(output) + value)
+
+        flat = map(broadcast, tree.flatten(outputs), self._guesses)
+        return tree.pack_sequence_as(outputs, list(flat))
+
+    def _gradients(self, weights: list, state: list, batch: tuple) -> tuple:
+        """Return [loss, loss of a constant prediction, penalties in both], gradients and state."""
+
+        def losses(weights: list) -> tuple:
+            with self._scope(weights, state) as scope:
+                outputs = self._forward(batch[0])
+                loss = keras_internals.compute_loss(self.model, self._loss, batch, outputs)
+                constant = self._constant(outputs)
+                constant = keras_internals.compute_loss(self.model, self._loss, batch, constant)
+                values = [loss, constant, sum(map(ops.sum, self.model.losses), 0.0)]
+            values = ops.stack([ops.cast(ops.sum(value), "float32") for value in values])
+            new_state = [scope.get_current_value(variable) for variable in self._fixed]
+            return loss * self._loss_scale, (values, new_state)
+
+        (values, state), grads = _backend.value_and_grad(losses, weights)
+        if self._loss_scale != 1:
+            grads = [grad / self._loss_scale for grad in grads]
+        return values, grads, state
+
+    def norms(self, grads: list) -> np.ndarray:
+        with np.errstate(all="ignore"):
+            return self.table.norms(to_numpy(grads)) / self.table.update_scales

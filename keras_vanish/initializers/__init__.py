@@ -1,0 +1,7 @@
+"""Which initialisation suits which activation and depth."""
+
+from keras_vanish.initializers.by_activation import for_activation
+from keras_vanish.initializers.by_depth import critical_tanh, tailored_slope
+from keras_vanish.initializers.from_data import lsuv
+
+__all__ = ["critical_tanh", "for_activation", "lsuv", "tailored_slope"]

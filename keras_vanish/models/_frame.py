@@ -1,0 +1,69 @@
+"""What every builder shares: the input, the input noise and the output layer."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+from keras import layers
+
+from keras_vanish import _activations, _checks
+from keras_vanish.layers._recipe import Recipe
+
+
+class Frame:
+    """Checks the arguments around a network's body, and then assembles the model."""
+
+    def __init__(
+        self,
+        input_shape: int | Sequence[int],
+        outputs: int,
+        output_activation: Any,
+        input_noise: float,
+        name: str | None,
+    ) -> None:
+        sides = input_shape if isinstance(input_shape, Sequence) else (input_shape,)
+        try:
+            self.input_shape = tuple(_checks.integer("side", side, 1) for side in sides)
+        except ValueError:
+            self.input_shape = ()
+        if not self.input_shape:
+            rule = "positive integers, without the batch axis"
+            raise _checks.refusal("input_shape", rule, input_shape, "Try input_shape=x.shape[1:].")
+        if not isinstance(name, str | None):
+            raise _checks.refusal("name", "a string or None", name, "Try name='encoder'.")
+        self.outputs = _checks.integer("outputs", outputs, 10)
+        self.output_activation = _activations.check(output_activation, "output_activation")
+        self.input_noise = _checks.number("input_noise", input_noise, 0.1)
+        self.name = name
+
+    def assemble(self, body: list[keras.Layer], recipe: Recipe) -> keras.Model:
+        initializer, noise_seed = recipe.kernel_initializer("linear"), next(recipe.seeds)
+        if self.input_noise:
+            body = [_noise(self.input_noise, noise_seed), *body]
+        # Under mixed precision the output, and so the loss, stays in float32.
+        options = {"dtype": keras.config.dtype_policy().variable_dtype}
+        activation = self.output_activation
+        head = [
+            layers.Dense(self.outputs, kernel_initializer=initializer, name="output", **options)
+        ]
+        if activation == "prelu" or isinstance(activation, keras.Layer):
+            head.append(_activations.make_layer(activation, name="output_act", **options))
+        else:
+            head[0].activation = keras.activations.get(activation)
+        return keras.Sequential([keras.Input(self.input_shape), *body, *head], name=self.name)
+
+
+def _noise(stddev: float, seed: int | None) -> keras.Layer:
+    if stddev > 1:
+        rule = "at most 1, the limit of Keras's GaussianNoise"
+        raise _checks.refusal("input_noise", rule, stddev, "Standardise the inputs first.")
+    return layers.GaussianNoise(stddev, seed=seed, name="input_noise")
+
+
+def check_stock_count(depth: int, layers_per_depth: float, remedy: str) -> None:
+    """Refuse a chain that Keras, which walks it recursively, could not build."""
+    most = int((sys.getrecursionlimit() - 90) / layers_per_depth)
+    if depth > most:
+        rule = f"at most {most} with these options, or Keras passes Python's recursion limit"
+        raise _checks.refusal("depth", rule, depth, remedy)

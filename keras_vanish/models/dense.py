@@ -1,0 +1,179 @@
+"""Fully connected networks, plain and residual."""
+
+import math
+from collections.abc import Sequence
+from itertools import groupby, pairwise
+from typing import Any
+
+import keras
+import numpy as np
+from keras import layers
+
+from keras_vanish import _activations, _checks, _memory
+from keras_vanish.initializers.by_depth import MAX_DEPTH
+from keras_vanish.layers import DeepStack, ResidualDense, ShapedActivation
+from keras_vanish.layers._recipe import Recipe
+from keras_vanish.layers.dense_block import dense_layers
+from keras_vanish.models._frame import Frame, check_stock_count
+
+# The deepest networks that "auto" builds from stock layers. docs/benchmarks.md has the reason.
+STOCK_DEPTH = 12
+_USE_AUTO = "Leave `initializer` and `normalization` at 'auto', which builds any depth."
+
+
+def mlp(
+    input_shape: int | Sequence[int],
+    outputs: int,
+    depth: int | None = None,
+    width: int | Sequence[int] = 64,
+    activation: Any = "relu",
+    initializer: Any = "auto",
+    normalization: str | None = "auto",
+    output_activation: Any = None,
+    seed: int | None = None,
+    dropout: float = 0.0,
+    input_noise: float = 0.0,
+    recompute: bool = False,
+    name: str | None = None,
+) -> keras.Model:
+    """Build a network without skip connections that trains at any depth.
+
+    Up to 12 hidden layers, or if `initializer` or `normalization` is chosen, the model is stock
+    Dense, BatchNormalization and Activation layers. Otherwise it is built around a `DeepStack`.
+
+    >>> [layer.name for layer in mlp(64, 10, depth=1).layers]
+    ['dense_1', 'dense_1_norm', 'dense_1_act', 'output']
+
+    Args:
+        input_shape: The shape of one sample. More than one axis is flattened.
+        outputs: The number of output units.
+        depth: The number of hidden Dense layers: 3, or the length of `width`, by default.
+        width: The units in each hidden layer, as one number or a list.
+        activation: A name (also "prelu"), function or activation layer.
+        initializer: For the kernels. "auto" suits the activation and the depth.
+        normalization: BatchNormalization "before" or "after" each activation, None, or "auto".
+        output_activation: None gives logits, so compile with `from_logits=True`.
+        seed: Makes the weights, dropout and input noise repeatable.
+        dropout: The rate after each hidden layer, or once after a `DeepStack`.
+        input_noise: The deviation of Gaussian noise on the inputs, in training only.
+        recompute: Lets a `DeepStack` trade time for activation memory.
+        name: The model's name.
+    """
+    frame = Frame(input_shape, outputs, output_activation, input_noise, name)
+    recipe = Recipe(activation, initializer, normalization, dropout, seed)
+    widths = _widths(frame, depth, width)
+    if _needs_stack(recipe, widths, recompute):
+        body = _stacked(recipe, widths, residual=False, recompute=recompute)
+    else:
+        check_stock_count(len(widths), 2 + bool(recipe.norm_position) + bool(dropout), _USE_AUTO)
+        blocks = (dense_layers(recipe, units, f"dense_{i + 1}") for i, units in enumerate(widths))
+        body = [layer for block in blocks for layer in block]
+    return frame.assemble(_flatten(frame) + body, recipe)
+
+
+def residual_mlp(
+    input_shape: int | Sequence[int],
+    outputs: int,
+    depth: int | None = None,
+    width: int | Sequence[int] = 64,
+    activation: Any = "relu",
+    initializer: Any = "auto",
+    normalization: str | None = "auto",
+    output_activation: Any = None,
+    seed: int | None = None,
+    dropout: float = 0.0,
+    input_noise: float = 0.0,
+    preactivation: bool = True,
+    rezero: bool = False,
+    recompute: bool = False,
+    name: str | None = None,
+) -> keras.Model:
+    """Build a network with skip connections. The arguments are those of `mlp`.
+
+    One Dense layer is followed by `ResidualDense` blocks of two layers, which take
+    `preactivation` and `rezero`. `depth` counts hidden Dense layers, without shortcuts. Past 12,
+    with default options, the blocks give way to a residual `DeepStack`.
+    """
+    frame = Frame(input_shape, outputs, output_activation, input_noise, name)
+    recipe = Recipe(activation, initializer, normalization, dropout, seed)
+    widths = _widths(frame, depth, width)
+    order = {
+        "preactivation": _checks.flag("preactivation", preactivation),
+        "rezero": _checks.flag("rezero", rezero),
+    }
+    if _needs_stack(recipe, widths, recompute) and preactivation and not rezero:
+        body = _stacked(recipe, widths, residual=True, recompute=recompute)
+        return frame.assemble(_flatten(frame) + body, recipe)
+    check_stock_count(len(widths), 0.5, _USE_AUTO)
+    stem, *activate = dense_layers(recipe, widths[0], "dense_1")
+    blocks: list[keras.Layer] = []
+    for units, run in groupby(widths[1:]):
+        for size in block_depths(len(list(run))):
+            options = {**recipe.for_block(), **order, "name": f"block_{len(blocks) + 1}"}
+            blocks.append(ResidualDense(units, depth=size, **options))
+    body = [stem, *blocks, *activate] if preactivation else [stem, *activate, *blocks]
+    return frame.assemble(_flatten(frame) + body, recipe)
+
+
+def block_depths(depth: int) -> list[int]:
+    """Split layers into blocks of two, and a last one of one if `depth` is odd."""
+    return [2] * (depth // 2) + [1] * (depth % 2)
+
+
+def _flatten(frame: Frame) -> list[keras.Layer]:
+    return [layers.Flatten(name="flatten")] if len(frame.input_shape) > 1 else []
+
+
+def _widths(frame: Frame, depth: int | None, width: Any) -> list[int]:
+    ends = (math.prod(frame.input_shape), frame.outputs)
+    if isinstance(width, list | tuple | np.ndarray):
+        widths = [_checks.integer("width", units, 64) for units in width]
+        if not widths or (depth is not None and _checks.integer("depth", depth, 3) != len(widths)):
+            rule = f"one number, or a list with one for each hidden layer (depth={depth})"
+            raise _checks.refusal("width", rule, width, "Give a list without `depth`.")
+        weights = sum(a * b for a, b in pairwise([ends[0], *widths, ends[1]]))
+        _memory.check_size(len(widths), max(widths), weights, sum(widths))
+    else:
+        depth = 3 if depth is None else _checks.integer("depth", depth, 3)
+        width = _checks.integer("width", width, 64)
+        _memory.check_size(depth, width, width * ((depth - 1) * width + sum(ends)), depth * width)
+        widths = [width] * _checks.integer("depth", depth, 1000, high=MAX_DEPTH)
+    return widths
+
+
+def _needs_stack(recipe: Recipe, widths: list[int], recompute: bool) -> bool:
+    _checks.flag("recompute", recompute)
+    return len(widths) > STOCK_DEPTH and recipe.initializer == recipe.normalization == "auto"
+
+
+def _stacked(recipe: Recipe, widths: list[int], residual: bool, recompute: bool) -> list:
+    """A Dense layer and a stack for each run of one width, with a norm at each end."""
+    total, activation = len(widths), recipe.activation
+    runs = [(units, len(list(run))) for units, run in groupby(widths)]
+    check_stock_count(total, 4 * len(runs) / total, "Change the width less often.")
+    label = f"shaped_{_activations.name_of(activation).strip('<>')}"
+    shaped_for = 1 if residual else total
+    body: list[keras.Layer] = []
+    for index, (units, count) in enumerate(runs, 1):
+        if index == 1:
+            body += [
+                recipe.linear(layers.Dense, "dense_1", units=units),
+                recipe.norm("dense_1_norm"),
+            ]
+        else:
+            # He's factor would be one too many here: the shaped activation has its own gain.
+            gain = math.sqrt(max(units / runs[index - 2][0], 1))
+            kernel = keras.initializers.Orthogonal(gain, seed=next(recipe.seeds))
+            body += [
+                ShapedActivation(activation, shaped_for, name=f"{label}_{index}"),
+                layers.Dense(units, kernel_initializer=kernel, name=f"dense_{index}"),
+            ]
+        if count > 1:
+            kind = "residual_stack" if residual else "deep_stack"
+            stack_name = kind if len(runs) == 1 else f"{kind}_{index}"
+            seed = next(recipe.seeds)
+            body.append(
+                DeepStack(count - 1, activation, residual, recompute, total, seed, name=stack_name)
+            )
+    last = [recipe.norm("last_norm"), ShapedActivation(activation, shaped_for, name=label)]
+    return body + last + recipe.dropouts("dropout")

@@ -1,0 +1,5 @@
+"""Optimizers for `compile`."""
+
+from keras_vanish.optimizers.gradient_noise import GradientNoise
+
+__all__ = ["GradientNoise"]
