@@ -52,7 +52,8 @@ with scope:
     )
     # Workers that draw different seeds must still agree on the noise.
     np.random.seed(int(rank))
-    model.compile(kv.optimizers.GradientNoise(keras.optimizers.SGD(0.05, 0.5)), "mse")
+    optimizer = kv.optimizers.GradientNoise(keras.optimizers.SGD(0.05, 0.5))
+    model.compile(keras.optimizers.LossScaleOptimizer(optimizer), "mse")
 monitor = kv.callbacks.GradientMonitor(log_dir=Path(folder, f"logs_{layout}_{rank}"))
 stopper = kv.callbacks.PlateauStopping("loss", patience=2, min_delta=0.9)
 callbacks = [monitor, stopper, kv.callbacks.MagnitudePruning(0.5, end_epoch=2)]

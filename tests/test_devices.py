@@ -5,10 +5,13 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
-from helpers import only_on
+from helpers import only_on, two_layers
+
+from keras_vanish.optimizers import GradientNoise
 
 
 def launch(*jobs):
@@ -52,3 +55,17 @@ def test_two_workers(single, tmp_path):
     launch(*[(tmp_path, "worker", rank, port) for rank in (0, 1)])
     assert_like(single, [np.load(tmp_path / f"worker_{rank}.npz") for rank in (0, 1)])
     assert [path.name for path in tmp_path.glob("logs_*")] == ["logs_worker_0"]
+
+
+@only_on("tensorflow")
+def test_asynchronous_training_is_refused_by_name():
+    import tensorflow as tf
+
+    model, optimizer = two_layers(), GradientNoise()
+    # A real one would need a cluster.
+    strategy = mock.Mock(spec=tf.distribute.ParameterServerStrategy)
+    with (
+        mock.patch.object(tf.distribute, "get_strategy", return_value=strategy),
+        pytest.raises(ValueError, match="ParameterServerStrategy"),
+    ):
+        optimizer.apply(model.get_weights(), model.weights)

@@ -53,6 +53,7 @@ def with_nan(array):
             X,
             Y,
         ),
+        ("vanishing", lambda: stack(14, kernel_initializer=RandomNormal(0, 1e-5)), X, Y),
         ("dead_units", lambda: stack(2, bias_initializer=Constant(-5)), X, Y),
         ("saturated", lambda: stack(3, "tanh", "sgd", bias_initializer=Constant(6)), X, Y),
         ("symmetric", lambda: stack(2, kernel_initializer="zeros"), X, Y),

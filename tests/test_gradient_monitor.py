@@ -96,10 +96,13 @@ def test_norms_survive_at_the_ends_of_float32(scale, width):
     np.testing.assert_allclose(monitor.history.norms[0], expected, rtol=1e-4)
 
 
-def test_repeated_rows_of_an_embedding_are_summed_first():
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_repeated_rows_of_an_embedding_are_summed_first(jit_compile):
+    if BACKEND == "torch" and jit_compile:
+        pytest.skip("torch.compile needs a C++ compiler")
     table = layers.Embedding(50, 2, embeddings_initializer="ones")
     model, monitor = keras.Sequential([keras.Input((), dtype="int32"), table]), GradientMonitor()
-    model.compile(SGD(0.0), "mse")
+    model.compile(SGD(0.0), "mse", jit_compile=jit_compile)
     fit(model, (np.array([3, 3, 3, 7]), np.zeros((4, 2))), monitor)
     assert monitor.history.norms[0, 0] == pytest.approx(np.sqrt(2 * 0.75**2 + 2 * 0.25**2))
 
@@ -187,6 +190,8 @@ def test_non_finite_steps_are_counted_and_left_out_of_the_mean():
 
 def test_training_is_the_same_and_no_trace_is_left(tmp_path):
     models, monitor = [two_layers("adam"), two_layers("adam")], GradientMonitor()
+    for model in models:
+        model.train_on_batch(*regression(8))
     fit(models[0], regression(), epochs=2)
     fit(models[1], regression(), monitor, epochs=2)
     assert same_arrays(*(model.get_weights() for model in models))

@@ -3,9 +3,11 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import jax
+import jax.extend
 import jax.numpy as jnp
 import keras
 import numpy as np
@@ -61,19 +63,24 @@ def make_train_function(model: keras.Model, step: Callable, cells: Callable) -> 
         finally:
             _fill(held, outside)
 
-    def shardings(method: Callable) -> tuple:
-        return (*method(), [cell.value.sharding for cell in held])
+    def make_twin(state: tuple) -> Callable:
+        # In mid-fit the variables are empty, so their layout is read from the state.
+        shardings = partial(jax.tree.map, lambda array: array.sharding, state)
+        with (
+            replaced(model, "train_step", step_with_cells),
+            replaced(model, "train_function", None),
+            replaced(model, "_get_state_sharding_spec", shardings),
+        ):
+            model.make_train_function()
+            return model.train_function
 
-    with (
-        replaced(model, "train_step", step_with_cells),
-        replaced(model, "train_function", None),
-        intercepted(model, "_get_state_sharding_spec", shardings),
-    ):
-        model.make_train_function()
-        twin = model.train_function
+    twin = None
 
     def train_function(state: tuple, iterator: Any) -> tuple:
-        logs, state = twin((*state, [cell.value for cell in held]), iterator)
+        nonlocal twin
+        state = (*state, [cell.value for cell in held])
+        twin = twin or make_twin(state)
+        logs, state = twin(state, iterator)
         _fill(held, state[-1])
         return logs, state[:-1]
 
@@ -200,7 +207,7 @@ def stateless_update(
 
 def trace_context() -> Any:
     """Return a token that differs inside a compiled loop, whose tensors cannot leave it."""
-    return jax.core.get_opaque_trace_state()
+    return jax.extend.core.get_opaque_trace_state()
 
 
 def is_chief(model: keras.Model) -> bool:

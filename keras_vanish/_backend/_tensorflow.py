@@ -52,8 +52,18 @@ class Cell:
         tf.raw_ops.ResourceScatterUpdate(resource=self.value.handle, indices=index, updates=row)
 
 
+def _replicas(strategy: tf.distribute.Strategy) -> int:
+    if isinstance(strategy, tf.distribute.ParameterServerStrategy):
+        raise ValueError(
+            "keras_vanish needs synchronous training. Received: ParameterServerStrategy, whose "
+            "workers would repeat each other's noise and see no global gradient. Use "
+            "MirroredStrategy."
+        )
+    return strategy.num_replicas_in_sync
+
+
 def make_train_function(model: keras.Model, step: Callable, cells: Callable) -> Callable:
-    if model.distribute_strategy.num_replicas_in_sync > 1:
+    if _replicas(model.distribute_strategy) > 1:
         # A strategy's variables cannot be made by one replica alone.
         with model.distribute_strategy.scope():
             cells()
@@ -106,7 +116,7 @@ def _fused_noise(stddev: Any, key: Any, step: Any, size: int) -> Any:
 
 def add_noise(grads: list, shapes: list[tuple], stddev: Any, key: Any, step: Any) -> list:
     # Replicas draw the same noise and their gradients are then summed.
-    stddev = stddev / tf.distribute.get_strategy().num_replicas_in_sync
+    stddev = stddev / _replicas(tf.distribute.get_strategy())
     sizes = [math.prod(shape) for shape in shapes]
     if sum(sizes) >= _XLA_ENTRIES:
         noise = _fused_noise(stddev, key, step, sum(sizes))

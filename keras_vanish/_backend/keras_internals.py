@@ -46,8 +46,9 @@ def schedule_of(optimizer: keras.Optimizer) -> Callable[[int], Any]:
 
 
 def constrained(variable: keras.Variable, constraint: Callable) -> AbstractContextManager:
-    """Give a variable another constraint for a while."""
-    return intercepted(variable, "_constraint", constraint)
+    """Apply `constraint(own_constraint_or_None, value)` for a while. It may run more than once."""
+    # Under a strategy, loss scaling hands the update to other threads.
+    return intercepted(variable, "_constraint", constraint, any_thread=True)
 
 
 def sublayers(layer: keras.Layer) -> list[keras.Layer]:

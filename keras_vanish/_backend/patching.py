@@ -36,23 +36,23 @@ class _Chain:
     def __init__(self, method: Callable, previous: Any) -> None:
         update_wrapper(self, method, updated=())
         self.method, self.previous = method, previous
-        self.hooks: list[tuple[int, Callable]] = []
+        self.hooks: list[tuple[int | None, Callable]] = []
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call = self.method
         for thread, hook in self.hooks:
-            if thread == threading.get_ident():
+            if thread in (None, threading.get_ident()):
                 call = partial(hook, call)
         return call(*args, **kwargs)
 
 
 @contextmanager
-def intercepted(target: Any, name: str, hook: Callable) -> Iterator[None]:
-    """Route calls of a method through `hook(method, *args, **kwargs)`."""
+def intercepted(target: Any, name: str, hook: Callable, any_thread: bool = False) -> Iterator[None]:
+    """Route this thread's calls of a method through `hook(method, *args, **kwargs)`."""
     chain = vars(target).get(name, _ABSENT)
     if not isinstance(chain, _Chain):
         chain = vars(target)[name] = _Chain(getattr(target, name), chain)
-    entry = (threading.get_ident(), hook)
+    entry = (None if any_thread else threading.get_ident(), hook)
     chain.hooks.append(entry)
     try:
         yield

@@ -23,8 +23,8 @@ class StepCallback(FitCallback):
         self._twin: tuple[list, Callable] | None = None
         self._setup = object()
         self._traced_for: list = []
-        # `self.model` copies all state out of the step on JAX, which is too slow for each batch.
-        self._attributes: dict[str, Any] = {}
+        # On JAX, reading `self.model` syncs all state: slow for each batch, and wrong in mid-step.
+        self._unsynced_model: Any = None
 
     def cells(self) -> list[_backend.Cell]:
         """Return the arrays that `around_update` uses, making them on first call."""
@@ -42,14 +42,14 @@ class StepCallback(FitCallback):
 
     def on_train_begin(self, logs: dict | None = None) -> None:
         super().on_train_begin(logs)
-        self._attributes = self.model.__dict__
+        self._unsynced_model = self.model
         # Last of all, so that no other callback can raise while the detour is in place.
         arm = keras.callbacks.LambdaCallback(on_train_batch_begin=self._arm)
         self._rearrange(lambda callbacks: [*callbacks, arm])
         self.model.make_train_function()
         if isinstance(self.model.train_function, _Detour):
             # Ctrl-C struck in the instant between our batch hook and the step of an earlier fit.
-            self._attributes["train_function"] = self.model.train_function.original
+            self.model.__dict__["train_function"] = self.model.train_function.original
         # A second fit of the same compiled model needs no new trace.
         traced_for = [self.model.train_function, *map(id, self.model.trainable_variables)]
         if traced_for != self._traced_for:
@@ -61,9 +61,10 @@ class StepCallback(FitCallback):
             self._arm(batch, logs)
 
     def _arm(self, batch: int, logs: dict | None = None) -> None:
-        detour = self._attributes["train_function"]
+        attributes = self._unsynced_model.__dict__
+        detour = attributes["train_function"]
         if not isinstance(detour, _Detour):
-            detour = self._attributes["train_function"] = _Detour(detour, self._attributes)
+            detour = attributes["train_function"] = _Detour(detour, attributes)
         detour.callbacks.append(self)
 
 
@@ -81,7 +82,7 @@ class _Detour:
         owner = self.callbacks[0]
         key = [self.original, *(callback._setup for callback in self.callbacks)]
         if owner._twin is None or owner._twin[0] != key:
-            owner._twin = (key, _make_twin(owner.model, self.callbacks))
+            owner._twin = (key, _make_twin(owner._unsynced_model, self.callbacks))
         return owner._twin[1](*args)
 
 

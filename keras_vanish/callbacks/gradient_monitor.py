@@ -84,7 +84,7 @@ class GradientMonitor(StepCallback):
 
     def _ready_recorder(self) -> NormRecorder:
         # On TensorFlow a model may have no weights until its first step is traced.
-        self._recorder = self._recorder or NormRecorder(self.model, self.per_step)
+        self._recorder = self._recorder or NormRecorder(self._unsynced_model, self.per_step)
         return self._recorder
 
     def around_update(

@@ -135,6 +135,9 @@ def _vanishing(evidence: Evidence) -> Finding | None:
     known = values[~np.isnan(values)]
     if len(evidence.layers) < 2 or not len(known):
         return None
+    if evidence.unreached and _has_faded(evidence):
+        values[evidence.unreached] = 0
+        known = values[~np.isnan(values)]
     # Adam and its kin rescale a small gradient, until it drops below their epsilon.
     loose, strict = (1e-2, 1e-6) if evidence.adaptive else (max(5e-2, known.max() / 10), 1e-4)
     # A shallow network has no depth for a gradient to fade in.
@@ -148,7 +151,6 @@ def _vanishing(evidence: Evidence) -> Finding | None:
     if level >= limit or converged:
         return None
     weak = values < limit
-    weak[evidence.unreached] = True
     weakest, last = int(np.nanargmin(values)), np.flatnonzero(~np.isnan(values))[-1]
     norms = evidence.gradient_norms
     return Finding(
@@ -162,16 +164,19 @@ def _vanishing(evidence: Evidence) -> Finding | None:
     )
 
 
+def _has_faded(evidence: Evidence) -> bool:
+    """Say whether exact zeros may be small numbers that were rounded away."""
+    tiny_outputs = any(0 < signal.rms < _UNDERFLOW for signal in evidence.signals)
+    return tiny_outputs or bool((evidence.sensitivity < 1e-5).any())
+
+
 def _disconnected(evidence: Evidence) -> Finding | None:
-    faded = (evidence.sensitivity < _UNDERFLOW).any() or any(
-        0 < signal.rms < _UNDERFLOW for signal in evidence.signals
-    )
     # A perfect fit has no gradient anywhere, and a dead layer passes none.
     explained = evidence.progress == "learns" and (
         len(evidence.unreached) == len(evidence.layers)
         or any(s.dead == 1 for s in evidence.signals)
     )
-    if not evidence.unreached or faded or explained:
+    if not evidence.unreached or _has_faded(evidence) or explained:
         return None
     return Finding(
         "disconnected",

@@ -205,6 +205,16 @@ def _regression_range(head: Head) -> tuple[str, HeadFix] | None:
     is_softmax = head.activation == "softmax" and y[0].size == head.predictions[0].size
     if is_softmax and not np.allclose(y.reshape(-1, head.units).sum(-1), 1, atol=0.05):
         return "A softmax sums to 1, but the targets do not.", HeadFix("linear")
+    are_labels = y[0].size == 1 < head.units and y.min() >= 0 and (y == y.round()).all()
+    if head.activation == "softmax" and are_labels:
+        evidence = (
+            "The output is a softmax and the targets are labels, but the loss is for regression."
+        )
+        return evidence, HeadFix(loss=keras.losses.SparseCategoricalCrossentropy())
+    if head.activation == "relu" and y.any() and not head.predictions.any():
+        return "The output's ReLU is zero for every sample, so no gradient passes.", HeadFix(
+            "linear"
+        )
     low, high = _RANGES.get(head.activation or "", (-np.inf, np.inf))
     unreachable = np.mean((y - np.clip(y, low, high)) ** 2)
     if unreachable > 0.05 * y.var() and unreachable > 0:

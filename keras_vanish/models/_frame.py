@@ -35,30 +35,28 @@ class Frame:
         self.outputs = _checks.integer("outputs", outputs, 10)
         self.output_activation = _activations.check(output_activation, "output_activation")
         self.input_noise = _checks.number("input_noise", input_noise, 0.1)
+        if self.input_noise > 1:
+            rule = "at most 1, the limit of Keras's GaussianNoise"
+            raise _checks.refusal("input_noise", rule, input_noise, "Standardise the inputs first.")
         self.name = name
 
     def assemble(self, body: list[keras.Layer], recipe: Recipe) -> keras.Model:
         initializer, noise_seed = recipe.kernel_initializer("linear"), next(recipe.seeds)
         if self.input_noise:
-            body = [_noise(self.input_noise, noise_seed), *body]
+            body = [layers.GaussianNoise(self.input_noise, noise_seed, name="input_noise"), *body]
         # Under mixed precision the output, and so the loss, stays in float32.
         options = {"dtype": keras.config.dtype_policy().variable_dtype}
         activation = self.output_activation
+        is_layer = activation == "prelu" or isinstance(activation, keras.Layer)
+        fused = None if is_layer else activation
         head = [
-            layers.Dense(self.outputs, kernel_initializer=initializer, name="output", **options)
+            layers.Dense(
+                self.outputs, fused, kernel_initializer=initializer, name="output", **options
+            )
         ]
-        if activation == "prelu" or isinstance(activation, keras.Layer):
+        if is_layer:
             head.append(_activations.make_layer(activation, name="output_act", **options))
-        else:
-            head[0].activation = keras.activations.get(activation)
         return keras.Sequential([keras.Input(self.input_shape), *body, *head], name=self.name)
-
-
-def _noise(stddev: float, seed: int | None) -> keras.Layer:
-    if stddev > 1:
-        rule = "at most 1, the limit of Keras's GaussianNoise"
-        raise _checks.refusal("input_noise", rule, stddev, "Standardise the inputs first.")
-    return layers.GaussianNoise(stddev, seed=seed, name="input_noise")
 
 
 def check_stock_count(depth: int, layers_per_depth: float, remedy: str) -> None:
