@@ -18,11 +18,14 @@ def zeros(model):
 @pytest.mark.any_backend
 @pytest.mark.parametrize("seed", range(20))
 def test_masks_drop_exactly_the_smallest_even_among_ties(seed):
-    random = np.random.default_rng(seed)
-    block, sparsity = random.integers(-9, 10, (3, 50)) / 7, random.uniform(0.2, 0.95)
+    random, size = np.random.default_rng(seed), 60_000 if seed % 2 else 50
+    block, sparsity = (
+        random.integers(-size // 5, size // 5, (3, size)) / 7,
+        random.uniform(0.2, 0.95),
+    )
     (mask,) = _masks.keep_largest([block], sparsity, sparsity, "layer")
     for row, keep in zip(np.abs(block), mask):
-        assert np.array_equal(np.sort(row[keep]), np.sort(row)[round(50 * sparsity) :])
+        assert np.array_equal(np.sort(row[keep]), np.sort(row)[round(size * sparsity) :])
 
 
 def test_sparsity_follows_the_cubic_schedule():

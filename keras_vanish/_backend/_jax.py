@@ -131,8 +131,7 @@ def _sums_of_squares(block: Any, rows: int) -> Any:
 
     if block.size < norm_blocks.LARGE or block.dtype != "float32":
         return exact()
-    lines = block.reshape(-1, block.shape[-1] if rows == 1 else block.size // rows)
-    quick = jnp.einsum("ij,ij->i", lines, lines, precision="highest").reshape(rows, -1).sum(1)
+    quick = jnp.square(block).reshape(rows, -1).sum(1)
     return jax.lax.cond(norm_blocks.is_safe(quick).all(), lambda: quick.astype("float64"), exact)
 
 

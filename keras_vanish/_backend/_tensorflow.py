@@ -86,19 +86,24 @@ def _merged_rows(grad: tf.IndexedSlices) -> Any:
 
 
 def _sums_of_squares(block: Any, rows: int) -> Any:
-    def exact() -> Any:
-        return tf.reduce_sum(tf.square(tf.cast(tf.reshape(block, (rows, -1)), "float64")), 1)
+    size = block.shape.num_elements() or math.inf
+    if rows > 1 and size >= _XLA_ENTRIES:
+        return _fused_exact_sums(block, rows)
+    if rows > 1 or size < norm_blocks.LARGE or block.dtype != "float32":
+        return _exact_sums(block, rows)
+    quick = 2 * tf.nn.l2_loss(block)
+    return tf.cond(
+        norm_blocks.is_safe(quick),
+        lambda: tf.cast(quick, "float64")[None],
+        lambda: _exact_sums(block, 1),
+    )
 
-    if (block.shape.num_elements() or math.inf) < norm_blocks.LARGE or block.dtype != "float32":
-        return exact()
-    if rows == 1:
-        quick = tf.reshape(2 * tf.nn.l2_loss(block), (1,))
-    else:
-        quick = tf.reduce_sum(tf.square(tf.reshape(block, (rows, -1))), 1)
-    is_safe = tf.reduce_all(norm_blocks.is_safe(quick))
-    return tf.cond(is_safe, lambda: tf.cast(quick, "float64"), exact)
+
+def _exact_sums(block: Any, rows: int) -> Any:
+    return tf.reduce_sum(tf.square(tf.cast(tf.reshape(block, (rows, -1)), "float64")), 1)
 
 
+_fused_exact_sums = _xla(_exact_sums)
 _NUMPY_LIKE = SimpleNamespace(
     astype=tf.cast,
     left_shift=tf.bitwise.left_shift,

@@ -28,17 +28,26 @@ def keep_largest(
 def _keep_by_row(magnitudes: np.ndarray, now: float, final: float) -> np.ndarray:
     keep = np.ones(magnitudes.shape, bool)
     for row, kept in zip(magnitudes, keep):
-        zeros = row.size - np.count_nonzero(row)
-        # A kernel that starts at zero must first learn which of its weights matter.
-        if zeros == row.size:
-            continue
+        zeros = np.count_nonzero(row == 0)
         # Zeros left by an earlier fit stay pruned.
         count = min(max(round(now * row.size), zeros), round(final * row.size), row.size - 1)
-        if count:
-            # Selection is slow among many equal values, so the zeros are set aside.
-            rest = row[row != 0] if count > zeros else None
-            limit = 0 if rest is None else np.partition(rest, count - zeros - 1)[count - zeros - 1]
-            kept[:] = ~(row < limit)
-            ties = count - (row.size - np.count_nonzero(kept))
-            kept[np.flatnonzero(row == limit)[:ties]] = False
+        # A kernel that starts at zero must first learn which of its weights matter.
+        if count and zeros < row.size:
+            limit = _nth_smallest(row, count) if count > zeros else 0
+            np.logical_not(row <= limit, out=kept)
+            if spare := row.size - np.count_nonzero(kept) - count:
+                kept[np.flatnonzero(row == limit)[-spare:]] = True
     return keep
+
+
+def _nth_smallest(values: np.ndarray, n: int) -> float:
+    """Return it exactly. A sample brackets it first, which is several times faster."""
+    if values.size > 50_000:
+        sample = np.sort(values[np.random.default_rng(0).integers(values.size, size=10_000)])
+        at = n * len(sample) // values.size
+        low, high = sample[max(at - 200, 0)], sample[min(at + 200, len(sample) - 1)]
+        above = values > low
+        below, inside = values.size - np.count_nonzero(above), values[above & (values <= high)]
+        if below < n <= below + inside.size:
+            values, n = inside, n - below
+    return np.sort(values)[n - 1]

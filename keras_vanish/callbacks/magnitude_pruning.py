@@ -139,24 +139,18 @@ class MagnitudePruning(StepCallback):
             for part, kernel, _ in self._kernels
         ]
         masks = _masks.keep_largest(blocks, sparsity, self.sparsity, self.scope)
-        for (_, kernel, cell), mask in zip(self._kernels, masks):
-            cell.set(mask.reshape(kernel.shape))
-        self._apply_masks()
+        for (part, kernel, cell), block, mask in zip(self._kernels, blocks, masks):
+            cell.set(mask.reshape(kernel.shape).astype(block.dtype))
+            _zero(part, kernel, block, mask)
         kept = int(sum(map(np.count_nonzero, masks)))
         self.current_sparsity = 1 - kept / sum(mask.size for mask in masks)
-
-    def _apply_masks(self) -> None:
-        for part, kernel, cell in self._kernels:
-            if isinstance(part.layer, DeepStack):
-                part.layer.prune(cell.get())
-            else:
-                kernel.assign(np.where(cell.get(), keras.ops.convert_to_numpy(kernel), 0))
 
     def _finish(self) -> None:
         if self._round < 0:
             return
         # Averaged or restored weights have replaced the ones that the step masked.
-        self._apply_masks()
+        for part, kernel, cell in self._kernels:
+            _zero(part, kernel, _structure.applied_value(part, kernel), cell.get() > 0)
         if self._round < 1:
             warnings.warn(
                 f"Training stopped before pruning ended, at sparsity {self.current_sparsity:.2f} "
@@ -190,7 +184,7 @@ class MagnitudePruning(StepCallback):
     def cells(self) -> list[_backend.Cell]:
         if not self._kernels:
             self._kernels = [
-                (part, kernel, _backend.Cell(np.ones(kernel.shape, bool)))
+                (part, kernel, _backend.Cell(np.ones(kernel.shape, kernel.dtype)))
                 for part, kernel in self._select()
             ]
         return [cell for _, _, cell in self._kernels]
@@ -209,11 +203,22 @@ class MagnitudePruning(StepCallback):
             yield
 
 
+def _zero(
+    part: _structure.Part, kernel: keras.Variable, value: np.ndarray, keep: np.ndarray
+) -> None:
+    if isinstance(part.layer, DeepStack):
+        part.layer.prune(keep.reshape(kernel.shape))
+    else:
+        # Adding 0 turns -0.0 into 0.0, which compresses better.
+        kernel.assign((value * keep + 0).reshape(kernel.shape))
+
+
 def _masked(mask: _backend.Cell, constraint: Callable | None, weight: Any) -> Any:
     if constraint is not None:
         # The user's constraint sees the pruned kernel, so that a norm it sets is the final one.
         weight = constraint(_masked(mask, None, weight))
-    return keras.ops.where(mask.value, keras.ops.convert_to_tensor(weight), 0.0)
+    # On TensorFlow a product is several times faster than `where`.
+    return weight * mask.value
 
 
 class _Waiting:

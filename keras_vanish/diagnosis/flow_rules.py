@@ -139,7 +139,9 @@ def _vanishing(evidence: Evidence) -> Finding | None:
         values[evidence.unreached] = 0
         known = values[~np.isnan(values)]
     # Adam and its kin rescale a small gradient, until it drops below their epsilon.
-    loose, strict = (1e-2, 1e-6) if evidence.adaptive else (max(5e-2, known.max() / 10), 1e-4)
+    loose, strict = (
+        (1e-2, 1e-6) if evidence.adaptive else (np.clip(known.max() / 10, 0.05, 0.3), 1e-4)
+    )
     # A shallow network has no depth for a gradient to fade in.
     limit = _bar(evidence, loose, strict) if len(known) >= 4 else strict
     # One weak layer may be a side branch. The signal is cut if a quarter of them are weak.

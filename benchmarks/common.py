@@ -1,0 +1,119 @@
+"""Data and plumbing for the benchmarks."""
+
+import argparse
+import gc
+import multiprocessing
+import time
+
+import keras
+import numpy as np
+
+LOGITS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+
+
+def parser(doc):
+    result = argparse.ArgumentParser(description=doc)
+    result.add_argument("--data", help="an .npz file with the keys of Keras's mnist.npz")
+    return result
+
+
+def images(path=None, dataset="mnist", standardise=True):
+    """Return the training and test pairs, standardised or scaled to [0, 1]."""
+    if path:
+        with np.load(path) as file:
+            x, y, x_test, y_test = (file[k] for k in ("x_train", "y_train", "x_test", "y_test"))
+    else:
+        (x, y), (x_test, y_test) = getattr(keras.datasets, dataset).load_data()
+    mean, scale = (x.mean(), x.std()) if standardise else (0, 255)
+    x, x_test = (((part - mean) / scale).astype("float32") for part in (x, x_test))
+    return (x, y.astype("int32")), (x_test, y_test.astype("int32"))
+
+
+def row(*cells):
+    """Print one line of a Markdown table."""
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def header(*titles):
+    print()
+    row(*titles)
+    row(*["---"] * len(titles))
+
+
+def peak_megabytes():
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+class _Turns(keras.callbacks.Callback):
+    """Runs one epoch each time the parent process asks, and reports how long it took."""
+
+    async_safe = True
+
+    def __init__(self, pipe, started):
+        super().__init__()
+        self.pipe, self.started, self.first_step, self.steps = pipe, started, None, 0
+
+    def on_train_batch_end(self, batch, logs=None):
+        self.first_step = self.first_step or time.perf_counter() - self.started
+
+    def on_epoch_end(self, epoch, logs=None):
+        seconds = (time.perf_counter() - self.started) / self.params["steps"]
+        self.pipe.send((self.first_step, seconds, peak_megabytes()))
+        self.pipe.recv()
+        self.started = time.perf_counter()
+
+
+def _steady_dataset(x, y, batch_size):
+    """After a pause, the autotuner of Keras's own pipeline stalls an epoch's end for seconds."""
+    import tensorflow as tf
+
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    batches = (array.reshape(-1, batch_size, *array.shape[1:]) for array in (x, y))
+    return tf.data.Dataset.from_tensor_slices(tuple(batches)).with_options(options)
+
+
+def _work(pipe, setup, options, rounds):
+    keras.utils.set_random_seed(0)
+    # Starts the backend, which every variant pays for alike.
+    keras.ops.convert_to_numpy(keras.ops.ones(1) + 1)
+    # Once glibc has freed a large block it stops returning memory between steps. Left to chance,
+    # that makes one variant twice as fast as another.
+    np.ones(30_000_000, "uint8")
+    if keras.backend.backend() == "tensorflow":
+        options = {"x": _steady_dataset(**options), "shuffle": False}
+    started = time.perf_counter()
+    model, callbacks = setup()
+    callbacks = [*callbacks, _Turns(pipe, started)]
+    model.fit(**options, epochs=rounds + 1, verbose=0, callbacks=callbacks)
+
+
+def race(setups, options, rounds):
+    """Train each `setup() -> (model, callbacks)` in its own process, taking turns by epoch.
+
+    Returns, by name: seconds from building to the end of the first step, seconds per step in each
+    epoch after the first, and peak megabytes after each of those. The calling process must not
+    have run a tensor operation, because it forks.
+    """
+    # Otherwise each child's collector copies every page of the parent's modules.
+    gc.freeze()
+    context, workers, results = multiprocessing.get_context("fork"), {}, {}
+    for name, setup in setups.items():
+        ours, theirs = context.Pipe()
+        process = context.Process(target=_work, args=(theirs, setup, options, rounds), daemon=True)
+        process.start()
+        theirs.close()
+        workers[name] = (process, ours)
+        results[name] = (ours.recv()[0], [], [])
+    for index in range(rounds):
+        for name in list(workers)[:: 1 if index % 2 else -1]:
+            workers[name][1].send(None)
+            _, seconds, megabytes = workers[name][1].recv()
+            results[name][1].append(seconds)
+            results[name][2].append(megabytes)
+    for process, _ in workers.values():
+        process.kill()
+        process.join()
+    return {name: (first, np.array(s), np.array(m)) for name, (first, s, m) in results.items()}
