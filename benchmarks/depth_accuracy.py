@@ -5,7 +5,7 @@ import time
 import common
 import keras
 import matplotlib.pyplot as plt
-from sklearn import datasets, metrics, preprocessing
+from sklearn import datasets, metrics, model_selection, preprocessing
 
 import keras_vanish as kv
 
@@ -28,6 +28,15 @@ def friedman():
     return (x[:60_000], y[:60_000]), (x[60_000:], y[60_000:])
 
 
+def digits():
+    x, y = datasets.load_digits(return_X_y=True)
+    x, x_test, y, y_test = model_selection.train_test_split(x / 16, y, random_state=0)
+    return (x, y), (x_test, y_test)
+
+
+OWN_DATA = {"friedman": friedman, "digits": digits}
+
+
 def score(recipe, depth, data, args):
     """Return test accuracy in percent, or 100 R^2 for regression."""
     (x, y), (x_test, y_test) = data
@@ -38,23 +47,24 @@ def score(recipe, depth, data, args):
         x.shape[1:], 1 if regression else 10, depth, width, seed=args.seed, **RECIPES[recipe]
     )
     model.compile(args.optimizer, "mse" if regression else common.LOGITS)
-    model.fit(x, y, batch_size=128, epochs=epochs, verbose=0)
+    model.fit(x, y, batch_size=args.batch_size, epochs=epochs, verbose=0)
     out = model.predict(x_test, batch_size=500, verbose=0)
     return 100 * (metrics.r2_score(y_test, out) if regression else (out.argmax(1) == y_test).mean())
 
 
 def main():
     parser = common.parser(__doc__)
-    parser.add_argument("--task", default="mnist", choices=["mnist", "fashion_mnist", "friedman"])
+    parser.add_argument("--task", default="mnist", choices=["mnist", "fashion_mnist", *OWN_DATA])
     parser.add_argument("--recipes", nargs="+", default=["default", *STOCK], choices=list(RECIPES))
-    depths = [2, 10, 12, 13, 20, 40, 100, 1000, 10_000]
+    depths = [2, 6, 7, 10, 20, 40, 100, 1000, 10_000]
     parser.add_argument("--depths", nargs="+", type=int, default=depths)
     parser.add_argument("--optimizer", default="adam")
     parser.add_argument("--epochs", type=int, default=5)
+    parser.add_argument("--batch-size", type=int, default=128)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--figure", help="where to save a plot")
     args = parser.parse_args()
-    data = friedman() if args.task == "friedman" else common.images(args.data, args.task)
+    data = OWN_DATA[args.task]() if args.task in OWN_DATA else common.images(args.data, args.task)
     common.header(f"{args.task}, {args.optimizer}", "depth", "score", "seconds")
     curves = {recipe: {} for recipe in args.recipes}
     for recipe, curve in curves.items():

@@ -106,7 +106,7 @@ def _profiles(ax: Any, layers: Sequence[str], lines: dict, label: str, title: st
         if len(zeros):
             style = {"color": line.get_color(), "transform": ax.get_xaxis_transform()}
             ax.plot(zeros, np.full(len(zeros), 0.02), "v", label=f"{name}: exactly 0", **style)
-    _name_layers(ax.xaxis, layers, 8, rotation=30, ha="right")
+    _name_layers(ax.xaxis, layers, 12, rotation=30, ha="right")
     ax.set(title=title, xlabel="layer, from input to output")
     _log_axis(ax, label)
     ax.legend()

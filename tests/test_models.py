@@ -48,7 +48,7 @@ def test_trainable_activations_are_not_shared(activation):
 @pytest.mark.any_backend
 @pytest.mark.parametrize("depth", [3, 8, 9])
 def test_depth_is_counted_as_documented(depth):
-    assert len(kernels(residual_mlp(4, 2, depth))) == depth + 1
+    assert len(kernels(residual_mlp(4, 2, depth, normalization="before"))) == depth + 1
     assert len(kernels(resnet((8, 8), 2, depth, preactivation=False))) == depth
 
 

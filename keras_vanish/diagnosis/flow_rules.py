@@ -161,7 +161,7 @@ def _vanishing(evidence: Evidence) -> Finding | None:
         f"The gradient norm is {norms[weakest]:.1e} in {evidence.layers[weakest]} and "
         f"{norms[last]:.1e} in {evidence.layers[last]}. Changing the former's weights by 1% "
         f"moves the loss by at most {values[weakest]:.1e}%.",
-        f"{_HE_RELU}  # past 20 layers: kv.models.mlp(...)",
+        f"{_HE_RELU}  # or kv.models.mlp(...)",
         {"sensitivity": level, "smallest_norm": float(norms[weakest])},
     )
 

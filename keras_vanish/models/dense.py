@@ -17,7 +17,7 @@ from keras_vanish.layers.dense_block import dense_layers
 from keras_vanish.models._frame import Frame, check_stock_count
 
 # The deepest networks that "auto" builds from stock layers. docs/benchmarks.md has the reason.
-STOCK_DEPTH = 12
+STOCK_DEPTH = 6
 _USE_AUTO = "Leave `initializer` and `normalization` at 'auto', which builds any depth."
 
 
@@ -38,7 +38,7 @@ def mlp(
 ) -> keras.Model:
     """Build a network without skip connections that trains at any depth.
 
-    Up to 12 hidden layers, or if `initializer` or `normalization` is chosen, the model is stock
+    Up to 6 hidden layers, or if `initializer` or `normalization` is chosen, the model is stock
     Dense, BatchNormalization and Activation layers. Otherwise it is built around a `DeepStack`.
 
     >>> [layer.name for layer in mlp(64, 10, depth=1).layers]
@@ -91,7 +91,7 @@ def residual_mlp(
     """Build a network with skip connections. The arguments are those of `mlp`.
 
     One Dense layer is followed by `ResidualDense` blocks of two layers, which take
-    `preactivation` and `rezero`. `depth` counts hidden Dense layers, without shortcuts. Past 12,
+    `preactivation` and `rezero`. `depth` counts hidden Dense layers, without shortcuts. Past 6,
     with default options, the blocks give way to a residual `DeepStack`.
     """
     frame = Frame(input_shape, outputs, output_activation, input_noise, name)
