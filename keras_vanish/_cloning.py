@@ -21,7 +21,8 @@ def copy_layer(layer: keras.Layer, **changes: Any) -> keras.Layer:
     if _has_config(layer):
         with keras.saving.custom_object_scope(_own_objects(layer)):
             return type(layer).from_config({**layer.get_config(), **changes})
-    by_hand, copies, pending = [], {}, [layer]
+    by_hand: list[keras.Layer] = []
+    copies, pending = {}, [layer]
     while pending:
         inner = pending.pop()
         if id(inner) in copies or any(inner is done for done in by_hand):

@@ -28,7 +28,7 @@ def keep_largest(
 def _keep_by_row(magnitudes: np.ndarray, now: float, final: float) -> np.ndarray:
     keep = np.ones(magnitudes.shape, bool)
     for row, kept in zip(magnitudes, keep):
-        zeros = np.count_nonzero(row == 0)
+        zeros = int(np.count_nonzero(row == 0))
         # Zeros left by an earlier fit stay pruned.
         count = min(max(round(now * row.size), zeros), round(final * row.size), row.size - 1)
         # A kernel that starts at zero must first learn which of its weights matter.
@@ -49,5 +49,5 @@ def _nth_smallest(values: np.ndarray, n: int) -> float:
         above = values > low
         below, inside = values.size - np.count_nonzero(above), values[above & (values <= high)]
         if below < n <= below + inside.size:
-            values, n = inside, n - below
+            values, n = inside, n - int(below)
     return np.sort(values)[n - 1]
