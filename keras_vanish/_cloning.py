@@ -132,7 +132,8 @@ def compile_like(model: keras.Model, original: keras.Model, **changes: Any) -> N
     for name in ("metrics", "weighted_metrics"):
         arguments[name] = tree.map_structure(fresh, arguments[name])
     arguments["optimizer"] = _optimizers.copy(arguments["optimizer"] or original.optimizer)
-    model.compile(**{**arguments, **changes})
+    # An override of `compile` may take other arguments than the ones that it passed up.
+    keras.Model.compile(model, **{**arguments, **changes})
 
 
 def built_copy(model: keras.Model, x: Any) -> keras.Model:

@@ -197,6 +197,7 @@ def test_it_says_what_it_could_not_inspect():
     model.compile("adam")
     report = kv.diagnose(model, X)
     assert not report.findings and "could not be inspected" in str(report)
+    assert "could not be inspected" in str(kv.repair(model, X))
 
 
 def test_each_layer_of_a_stack_is_a_row_and_the_table_stays_short():

@@ -43,7 +43,7 @@ def why_stalled(points: list[Point], best: Point, monitor: str, sign: int, chanc
     recent = [point.error for point in points[-3:] if point.epoch > best.epoch]
     got_worse = min(recent, default=best.error) > best.error + 0.01 * abs(best.error)
     fits_better = last.loss < best.loss - _REAL_CHANGE * abs(best.loss)
-    at_chance = 0.95 * chance <= last.loss <= 1.05 * chance
+    at_chance = 0.95 * chance <= min(best.loss, last.loss) and last.loss <= 1.05 * chance
     if monitor.startswith("val_") and got_worse and fits_better and not at_chance:
         return "overfitting"
     return "plateau" if _learned(points, best, sign, chance) and not at_chance else "never_learned"

@@ -61,7 +61,8 @@ def apply(edit: Edit, exam: Examination) -> keras.Model:
         result = _cloning.rebuild(model, replace, edit.first, edit.last)
     else:
         (result,) = replace(model)
-    if not all(layer.built for layer in keras_internals.all_layers(result)):
+    is_callable = type(result).call is not keras.Model.call
+    if is_callable and not all(layer.built for layer in keras_internals.all_layers(result)):
         result(to_tensors(x))
     for old, new in pairs:
         _cloning.copy_weights(old, new)
