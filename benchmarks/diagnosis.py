@@ -39,7 +39,7 @@ def score(model, data, epochs, callbacks=()):
 
 
 def fixed_threshold(monitor):
-    """The usual advice: alarm if some layer's gradient entries average below 1e-7."""
+    """The usual advice: alarm if some layer's gradient entries have an RMS below 1e-7."""
     history = monitor.history
     return bool(history.records) and np.any(history.first_step / np.sqrt(history.sizes) < 1e-7)
 
@@ -103,7 +103,7 @@ def main():
     parser = common.parser(__doc__)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--cases", nargs="*", help="names from cases.py; all by default")
-    default = ["ResNet50:224", "MobileNetV2", "EfficientNetB0", "DenseNet121:64", "VGG16:32"]
+    default = ["MobileNet:64", "MobileNetV2:64", "EfficientNetB0:64", "ResNet50:64", "VGG16:32"]
     parser.add_argument("--applications", nargs="*", default=default)
     args = parser.parse_args()
     cases.MNIST_PATH, tally = args.data, Counter()

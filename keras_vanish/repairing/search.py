@@ -129,7 +129,8 @@ def _search(best: _Candidate, sample: _data.Sample) -> _Candidate:
             break
         if best.is_good:
             break
-    if not best.is_clean and (centred := _centred(base, sample)) and centred.beats(best):
+    still_sick = not best.is_good and (not best.is_clean or best.skill < 0.5)
+    if still_sick and (centred := _centred(base, sample)) and centred.beats(best):
         best = centred
     if best.changes and not best.is_good and (edit := ends.standardise(best.exam)).changes:
         candidate = edited(best, edit)
