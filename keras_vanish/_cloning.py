@@ -18,6 +18,9 @@ def is_rebuildable(model: keras.Layer) -> bool:
 
 def copy_layer(layer: keras.Layer, **changes: Any) -> keras.Layer:
     """Return a layer with the same config, but for `changes`. Its weights are still to be set."""
+    if type(layer) is keras.layers.Lambda:
+        # Its config holds bytecode, which Keras refuses to load. The function can be shared.
+        return keras_internals.copy_lambda(layer, changes.get("name", layer.name))
     if _has_config(layer):
         with keras.saving.custom_object_scope(_own_objects(layer)):
             return type(layer).from_config({**layer.get_config(), **changes})

@@ -21,6 +21,7 @@ NAMES = {
     "graph": "_inputs_struct _loss_tracker _run_through_graph",
     "loss": "_user_loss _user_loss_weights output_names",
     "metric": "_direction",
+    "lambda": "_output_shape",
 }  # fmt: skip
 
 
@@ -34,6 +35,7 @@ def test_the_names_exist():
         "model": model,
         "graph": keras.Model(model.inputs, model.outputs),
         "loss": model._compile_loss,
+        "lambda": keras.layers.Lambda(abs),
         "metric": keras.metrics.AUC(),
     }
     assert not [

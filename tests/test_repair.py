@@ -117,7 +117,7 @@ def test_what_cannot_be_mended_is_said():
         [
             keras.Input((64,)),
             layers.Dense(8),
-            layers.Lambda(keras.ops.stop_gradient),
+            layers.Lambda(lambda h: keras.ops.stop_gradient(h)),
             layers.Dense(10, "softmax"),
         ]
     )

@@ -70,6 +70,11 @@ def built_shape(layer: keras.Layer) -> tuple:
     return (None, *next(iter(layer._build_shapes_dict.values()))[1:])
 
 
+def copy_lambda(layer: keras.layers.Lambda, name: str) -> keras.layers.Lambda:
+    arguments = (layer.function, layer._output_shape, layer.mask, layer.arguments)
+    return keras.layers.Lambda(*arguments, name=name, dtype=layer.dtype_policy)
+
+
 def copy_attributes(layers: list[keras.Layer], copies: dict[int, Any]) -> keras.Layer:
     """Copy the first of `layers`, attribute by attribute; `copy.deepcopy` would use its config.
 
