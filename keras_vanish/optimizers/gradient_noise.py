@@ -186,5 +186,5 @@ class GradientNoise(keras.optimizers.Optimizer):
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "GradientNoise":
-        inner = keras.optimizers.deserialize(config["inner_optimizer"], custom_objects)
+        inner = keras.optimizers.deserialize(dict(config["inner_optimizer"]), custom_objects)
         return cls(**{**config, "inner_optimizer": inner})
