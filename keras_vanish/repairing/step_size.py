@@ -16,6 +16,8 @@ from keras_vanish.repairing.result import Change
 GOOD, WORTHWHILE = 0.88, 0.04
 # Past this many layers their updates add up, so the step must shrink in proportion.
 _FULL_RATE_DEPTH = 15
+# Deeper than this, fast SGD does well in a trial but its accuracy swings from epoch to epoch.
+_FAST_SGD_DEPTH = 9
 
 
 class _Attempt(NamedTuple):
@@ -69,7 +71,8 @@ def tune(exam: Examination) -> list[Change]:
 
 def _attempts(exam: Examination, own: Trial, must_change: bool) -> Iterator[_Attempt]:
     optimizer = exam.model.optimizer
-    factor = depth_factor(int(sum(exam.evidence.has_kernel)))
+    depth = int(sum(exam.evidence.has_kernel))
+    factor = depth_factor(depth)
     usual = _optimizers.usual_rate(optimizer) * factor
     is_adaptive = _optimizers.is_adaptive(optimizer)
     if must_change:
@@ -83,7 +86,8 @@ def _attempts(exam: Examination, own: Trial, must_change: bool) -> Iterator[_Att
                 yield _Attempt(rate)
     else:
         # Clipping keeps one small or odd batch from undoing the training at the higher rate.
-        yield _Attempt(10 * usual, clip=True)
+        if depth <= _FAST_SGD_DEPTH:
+            yield _Attempt(10 * usual, clip=True)
         yield _Attempt(1e-3 * factor, use_adam=True)
 
 
