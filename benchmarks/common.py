@@ -3,6 +3,7 @@
 import argparse
 import gc
 import multiprocessing
+import threading
 import time
 
 import keras
@@ -53,14 +54,16 @@ class _Turns(keras.callbacks.Callback):
 
     def __init__(self, pipe, started):
         super().__init__()
-        self.pipe, self.started, self.first_step, self.steps = pipe, started, None, 0
+        self.pipe, self.started, self.is_first = pipe, started, threading.Lock()
 
     def on_train_batch_end(self, batch, logs=None):
-        self.first_step = self.first_step or time.perf_counter() - self.started
+        # Keras may call this from several threads.
+        if self.is_first.acquire(blocking=False):
+            self.pipe.send(time.perf_counter() - self.started)
 
     def on_epoch_end(self, epoch, logs=None):
         seconds = (time.perf_counter() - self.started) / self.params["steps"]
-        self.pipe.send((self.first_step, seconds, peak_megabytes()))
+        self.pipe.send((seconds, peak_megabytes()))
         self.pipe.recv()
         self.started = time.perf_counter()
 
@@ -90,6 +93,37 @@ def _work(pipe, setup, options, rounds):
     model.fit(**options, epochs=rounds + 1, verbose=0, callbacks=callbacks)
 
 
+def _start(setup, options, rounds):
+    """Fork a process that trains one epoch, and one more each time that it is sent a message."""
+    # Otherwise each child's collector copies every page of the parent's modules.
+    gc.freeze()
+    context = multiprocessing.get_context("fork")
+    ours, theirs = context.Pipe()
+    process = context.Process(target=_work, args=(theirs, setup, options, rounds), daemon=True)
+    process.start()
+    theirs.close()
+    return process, ours
+
+
+def _stop(process):
+    process.kill()
+    process.join()
+
+
+def first_steps(setups, options, repeats):
+    """Return, by name, the median seconds from building to the end of the first step.
+
+    Each start runs alone: beside other live processes it would wait for untouched memory.
+    """
+    seconds = {name: [] for name in setups}
+    for index in range(repeats):
+        for name in list(setups)[:: -1 if index % 2 else 1]:
+            process, pipe = _start(setups[name], options, 0)
+            seconds[name].append(pipe.recv())
+            _stop(process)
+    return {name: np.median(values) for name, values in seconds.items()}
+
+
 def race(setups, options, rounds):
     """Train each `setup() -> (model, callbacks)` in its own process, taking turns by epoch.
 
@@ -97,23 +131,17 @@ def race(setups, options, rounds):
     epoch after the first, and peak megabytes after each of those. The calling process must not
     have run a tensor operation, because it forks.
     """
-    # Otherwise each child's collector copies every page of the parent's modules.
-    gc.freeze()
-    context, workers, results = multiprocessing.get_context("fork"), {}, {}
+    workers, results = {}, {}
     for name, setup in setups.items():
-        ours, theirs = context.Pipe()
-        process = context.Process(target=_work, args=(theirs, setup, options, rounds), daemon=True)
-        process.start()
-        theirs.close()
-        workers[name] = (process, ours)
-        results[name] = (ours.recv()[0], [], [])
+        _, pipe = workers[name] = _start(setup, options, rounds)
+        results[name] = (pipe.recv(), [], [])
+        pipe.recv()
     for index in range(rounds):
         for name in list(workers)[:: 1 if index % 2 else -1]:
             workers[name][1].send(None)
-            _, seconds, megabytes = workers[name][1].recv()
+            seconds, megabytes = workers[name][1].recv()
             results[name][1].append(seconds)
             results[name][2].append(megabytes)
     for process, _ in workers.values():
-        process.kill()
-        process.join()
+        _stop(process)
     return {name: (first, np.array(s), np.array(m)) for name, (first, s, m) in results.items()}

@@ -23,6 +23,17 @@ def cnn():
     return [*stack, layers.Flatten()]
 
 
+class Attention(keras.Layer):
+    def __init__(self):
+        super().__init__()
+        self.attend, self.norm = layers.MultiHeadAttention(4, 16), layers.LayerNormalization()
+        self.expand, self.shrink = layers.Dense(256, "gelu"), layers.Dense(64)
+
+    def call(self, x):
+        x = self.norm(x + self.attend(x, x))
+        return keras.ops.mean(x + self.shrink(self.expand(x)), 1)
+
+
 def text(words, width, reader):
     return [keras.Input((40,), dtype="int32"), layers.Embedding(words, width), reader()]
 
@@ -31,9 +42,11 @@ def text(words, width, reader):
 MODELS = {
     "small": (partial(dense, 2, 64), 600),
     "wide": (partial(dense, 3, 900), 60),
+    "wide_odd": (partial(dense, 2, 1001), 60),
     "deep": (partial(dense, 100, 64), 60),
     "cnn": (cnn, 40),
     "lstm": (partial(text, 5000, 64, partial(layers.LSTM, 64)), 30),
+    "attention": (partial(text, 5000, 64, Attention), 20),
     "embedding": (partial(text, 50_000, 64, layers.GlobalAveragePooling1D), 50),
     "wide_x10": (partial(dense, 3, 3200), 8),
 }
@@ -94,21 +107,27 @@ def main():
     parser.add_argument("--models", nargs="+", default=list(MODELS), choices=list(MODELS))
     parser.add_argument("--variants", nargs="+", default=variants, choices=variants)
     parser.add_argument("--rounds", type=int, default=14)
+    parser.add_argument("--starts", type=int, default=3)
     args = parser.parse_args()
     common.header(keras.backend.backend(), "plain", *args.variants)
     for name in args.models:
         setups = {variant: partial(setup, name, variant) for variant in ["plain", *args.variants]}
         results = common.race(setups, data(name), args.rounds)
-        first, steps, memory = results.pop("plain")
+        # Slow starts are steady enough to be timed once.
+        firsts = {variant: result[0] for variant, result in results.items()}
+        quick = {variant: setups[variant] for variant in setups if firsts[variant] < 6}
+        firsts |= common.first_steps(quick, data(name), args.starts)
+        first, (_, steps, memory) = firsts["plain"], results.pop("plain")
         cells = [f"{np.median(steps) * 1e3:.2f} ms, {first:.1f} s, {memory[-1]:.0f} MB"]
-        for variant, (own_first, own_steps, own_memory) in results.items():
+        for variant, (_, own_steps, own_memory) in results.items():
             # Pruning's cost comes in rounds, which a median would hide.
             ratio = (
                 own_steps.sum() / steps.sum()
                 if variant == "pruning"
                 else np.median(own_steps / steps)
             )
-            cells.append(f"{ratio:.2f}, {own_first / first:.2f}, {own_memory[-1] / memory[-1]:.2f}")
+            ratios = (ratio, firsts[variant] / first, own_memory[-1] / memory[-1])
+            cells.append(" / ".join(f"{value:.2f}" for value in ratios))
         common.row(name, *cells)
 
 

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import keras
 import numpy as np
 
-from keras_vanish._backend import keras_internals
+from keras_vanish import _backend
+from keras_vanish._backend import keras_internals, norm_blocks
 from keras_vanish.layers import DeepStack
 
 
@@ -68,11 +69,22 @@ def kernels(part: Part) -> list[keras.Variable]:
 
 
 def applied_value(part: Part, variable: keras.Variable) -> np.ndarray:
-    """Return the weight that the layer computes with: a stack's variables hold only changes."""
-    value = variable
+    """Return a view of the weight that the layer computes with: a stack stores only changes."""
+    value = variable.value
     if isinstance(part.layer, DeepStack):
         value = part.layer.kernel if variable is part.layer.kernel_change else part.layer.bias
-    return keras.ops.convert_to_numpy(value)
+    return _backend.host_view(value)
+
+
+def _sums_of_squares(value: np.ndarray, rows: int) -> np.ndarray:
+    if value.size > norm_blocks.LARGE and value.dtype == "float32":
+        lines = value.reshape(rows, -1, 1, value.shape[-1])
+        with np.errstate(all="ignore"):
+            quick = (lines @ lines.swapaxes(2, 3)).sum((1, 2, 3), "float64")
+        if norm_blocks.is_safe(quick).all():
+            return quick
+    block = value.reshape(rows, -1)
+    return np.einsum("ij,ij->i", block, block, dtype="float64")
 
 
 class LayerTable:
@@ -111,8 +123,7 @@ class LayerTable:
         squares = np.zeros(len(self.names))
         for (_, variable), value in zip(self.members, values):
             rows = self.rows[id(variable)]
-            block = value.reshape(len(rows), -1)
-            squares[rows] += np.einsum("ij,ij->i", block, block, dtype="float64")
+            squares[rows] += _sums_of_squares(value, len(rows))
         return np.sqrt(squares)
 
     def weight_norms(self) -> np.ndarray:

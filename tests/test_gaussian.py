@@ -52,9 +52,9 @@ def test_box_muller_matches_the_exact_formula_out_to_the_last_bit_pattern():
 
 @only_on("jax", "tensorflow")
 def test_the_compiled_stream_is_that_generator():
-    indices = np.arange(200_000, dtype="uint32")
-    expected = gaussian.standard_normal(NumpyLike, words(1, 2), *words(3), indices)
-    np.testing.assert_allclose(draw(200_000), expected, atol=1e-4)
+    counters = (np.arange(200_001, dtype="uint32"), *words(3))
+    expected = gaussian.box_muller(NumpyLike, *gaussian.threefry(np, words(1, 2), counters))
+    np.testing.assert_allclose(draw(200_001), expected, atol=1e-4)
 
 
 def test_large_draws_are_normal_with_the_right_tails():

@@ -23,6 +23,8 @@ from keras import layers, ops
 from keras.optimizers import SGD
 
 import keras_vanish as kv
+from keras_vanish import _backend
+from keras_vanish._structure import LayerTable
 from keras_vanish.callbacks import GradientMonitor
 
 
@@ -94,6 +96,30 @@ def test_norms_survive_at_the_ends_of_float32(scale, width):
     fit(model, regression(8), monitor)
     expected = scale * layer_norms(backprop(model.get_weights(), *regression(8)))
     np.testing.assert_allclose(monitor.history.norms[0], expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_norms_of_any_mix_of_shapes_and_scales(seed):
+    random = np.random.default_rng(seed)
+    shapes = [*[(64, 64)] * 9, (), (), (7,), (201, 301), (40_001,), (3, 200, 200), (5, 3)]
+    groups = [random.integers(99, size=1, dtype="int32") for _ in shapes]
+    groups[-2:] = [np.arange(3, dtype="int32"), np.arange(3, 8, dtype="int32")]
+    grads, squares = [], np.zeros(99)
+    for shape, ids in zip(shapes, groups):
+        scales = random.choice([0, 1e-33, 1e-19, 1e-13, 1, 1e17, 1e33], (len(ids), 1))
+        rows = (random.normal(size=shape).reshape(len(ids), -1) * scales).astype("float32")
+        squares[ids] += (rows.astype("float64") ** 2).sum(1)
+        grads.append(ops.convert_to_tensor(rows.reshape(shape)))
+    found = _backend.compiled(lambda g: _backend.group_norms(g, groups, 99, 2.0, "float32"))(grads)
+    np.testing.assert_allclose(ops.convert_to_numpy(found), np.sqrt(squares) / 2, rtol=1e-5)
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1, 1e30])
+def test_weight_norms_survive_at_the_ends_of_float32(scale):
+    model = two_layers(width=9000)
+    model.set_weights([weight * scale for weight in model.get_weights()])
+    expected = layer_norms([weight.astype("float64") for weight in model.get_weights()])
+    np.testing.assert_allclose(LayerTable(model).weight_norms(), expected, rtol=1e-5)
 
 
 @pytest.mark.parametrize("jit_compile", [False, True])

@@ -22,6 +22,13 @@ compiled: Callable = jax.jit
 compiled_once: Callable = jax.jit
 # Restores the backend's global generator on exit. JAX has none.
 preserved_generator = nullcontext
+# Reads a tensor as NumPy, with no copy on the CPU. Drop the result before the next step.
+host_view: Callable = np.asarray
+
+
+def mask_dtype(dtype: str) -> str:
+    """Return the type of mask by which a weight of `dtype` is multiplied fastest."""
+    return "bool"
 
 
 class Cell:
@@ -56,33 +63,29 @@ def make_train_function(model: keras.Model, step: Callable, cells: Callable) -> 
 
     def step_with_cells(state: tuple, data: Any) -> tuple:
         outside = [cell.value for cell in held]
-        _fill(held, state[-1])
+        _fill(held, state[0])
         try:
-            logs, state = step(state[:-1], data)
-            return logs, (*state, [cell.value for cell in held])
+            logs, state = step(state[1:], data)
+            # XLA works through the outputs in order. Norms taken last keep every gradient alive.
+            return logs, ([cell.value for cell in held], *state)
         finally:
             _fill(held, outside)
 
     def make_twin(state: tuple) -> Callable:
         # In mid-fit the variables are empty, so their layout is read from the state.
         shardings = partial(jax.tree.map, lambda array: array.sharding, state)
-        with (
-            replaced(model, "train_step", step_with_cells),
-            replaced(model, "train_function", None),
-            replaced(model, "_get_state_sharding_spec", shardings),
-        ):
-            model.make_train_function()
-            return model.train_function
+        with replaced(model, "_get_state_sharding_spec", shardings):
+            return keras_internals.train_function_for(model, step_with_cells)
 
     twin = None
 
     def train_function(state: tuple, iterator: Any) -> tuple:
         nonlocal twin
-        state = (*state, [cell.value for cell in held])
+        state = ([cell.value for cell in held], *state)
         twin = twin or make_twin(state)
         logs, state = twin(state, iterator)
-        _fill(held, state[-1])
-        return logs, state[:-1]
+        _fill(held, state[0])
+        return logs, state[1:]
 
     return train_function
 
@@ -115,7 +118,7 @@ def group_norms(grads: list, groups: list[np.ndarray], count: int, scale: Any, d
     names the group of each.
     """
     with jax.enable_x64():
-        sums, order = norm_blocks.sum_by_block(grads, groups, _stack, _sums_of_squares)
+        sums, order = norm_blocks.sum_by_block(grads, groups, _stack, _sums_of_squares, 2**20)
         totals = jax.ops.segment_sum(jnp.concatenate(sums), order, count)
         return (jnp.sqrt(totals) / scale).astype(dtype)
 
@@ -126,13 +129,24 @@ def _stack(tensors: Sequence) -> Any:
 
 
 def _sums_of_squares(block: Any, rows: int) -> Any:
-    def exact() -> Any:
-        return jnp.square(block.astype("float64")).reshape(rows, -1).sum(1)
+    def sums(values: Any) -> Any:
+        return jnp.square(values).sum(1).astype("float64")
 
-    if block.size < norm_blocks.LARGE or block.dtype != "float32":
-        return exact()
-    quick = jnp.square(block).reshape(rows, -1).sum(1)
-    return jax.lax.cond(norm_blocks.is_safe(quick).all(), lambda: quick.astype("float64"), exact)
+    def checked() -> Any:
+        matrix = block.reshape(rows, -1)
+        quick = sums(matrix)
+
+        def rescaled() -> Any:
+            scales = norm_blocks.safe_scales(quick)
+            return sums(matrix * scales[:, None]) / jnp.square(scales.astype("float64"))
+
+        return jax.lax.cond(norm_blocks.is_safe(quick).all(), lambda: quick, rescaled)
+
+    if block.size <= norm_blocks.LARGE or block.dtype != "float32":
+        return sums(block.reshape(rows, -1).astype("float64"))
+    # Out in the open, XLA shares the squares with Adam's, and so has to store them.
+    always = jax.lax.bitcast_convert_type(block.ravel()[0], "uint32") | 1 != 0
+    return _unfused(always, checked)
 
 
 def add_noise(grads: list, shapes: list[tuple], stddev: Any, key: Any, step: Any) -> list:
@@ -140,10 +154,10 @@ def add_noise(grads: list, shapes: list[tuple], stddev: Any, key: Any, step: Any
     size, always = sum(map(math.prod, shapes)), step >= 0
 
     def draw() -> Any:
-        words = (key.astype("uint32"), step.astype("uint32"), jax.lax.iota("uint32", size))
-        return stddev * gaussian.standard_normal(jnp, *words)
+        words = (key.astype("uint32"), step.astype("uint32"))
+        return stddev * gaussian.standard_normal(jnp, *words, size)
 
-    noise = _unfused(always, draw, lambda: jnp.zeros(size, "float32"))
+    noise = _unfused(always, draw).ravel()
     noisy, offset = [], jnp.uint32(0)
     for grad in grads:
         grad, offset = _add_slice(always, grad, noise, offset)
@@ -158,14 +172,16 @@ def _add_slice(always: Any, grad: Any, noise: Any, offset: Any) -> tuple:
         part = jax.lax.dynamic_slice(noise, (offset,), (grad.size,))
         return grad + part.reshape(grad.shape).astype(grad.dtype), offset + grad.size
 
-    return _unfused(always, add, lambda: (grad, offset))
+    return _unfused(always, add)
 
 
-def _unfused(always: Any, compute: Callable, unused: Callable) -> Any:
-    """Stop XLA from copying `compute` into each use. On the CPU only a conditional does that."""
-    if jax.default_backend() == "cpu":
-        return jax.lax.cond(always, compute, unused)
-    return jax.lax.optimization_barrier(compute())
+def _unfused(always: Any, compute: Callable) -> Any:
+    """Keep XLA from merging `compute` with other work. On the CPU only a conditional does that."""
+    if jax.default_backend() != "cpu":
+        return jax.lax.optimization_barrier(compute())
+    compute = jax.jit(compute)
+    zeros = partial(jax.tree.map, jnp.zeros_like, compute.eval_shape())
+    return jax.lax.cond(always, compute, zeros)
 
 
 def apply_layers(step: Callable, x: Any, weights: tuple, recompute: bool) -> Any:

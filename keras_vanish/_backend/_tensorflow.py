@@ -11,7 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_vanish._backend import gaussian, norm_blocks, stateful
+from keras_vanish._backend import gaussian, keras_internals, norm_blocks, stateful
 from keras_vanish._backend.scan_gradient import LayerScan
 
 # Below this many entries, a call into XLA costs more than it saves.
@@ -20,10 +20,15 @@ _XLA_ENTRIES = 100_000
 _xla = partial(tf.function, jit_compile=True, autograph=False)
 compiled = partial(tf.function, autograph=False)
 compiled_once = stateful.eager
+mask_dtype = stateful.mask_dtype
 observed_updates = stateful.observed_updates
 preserved_generator = nullcontext
 stateless_update = stateful.stateless_update
 trace_context = tf.compat.v1.get_default_graph
+
+
+def host_view(tensor: Any) -> np.ndarray:
+    return np.asarray(tf.convert_to_tensor(tensor))
 
 
 class Cell:
@@ -67,7 +72,7 @@ def make_train_function(model: keras.Model, step: Callable, cells: Callable) -> 
         # A strategy's variables cannot be made by one replica alone.
         with model.distribute_strategy.scope():
             cells()
-    return stateful.make_train_function(model, step, cells)
+    return keras_internals.train_function_for(model, step)
 
 
 def group_norms(grads: list, groups: list[np.ndarray], count: int, scale: Any, dtype: str) -> Any:
@@ -75,7 +80,8 @@ def group_norms(grads: list, groups: list[np.ndarray], count: int, scale: Any, d
     if replicas.num_replicas_in_sync > 1:
         grads = replicas.all_reduce("SUM", grads)
     grads = [_merged_rows(g) if isinstance(g, tf.IndexedSlices) else g for g in grads]
-    sums, order = norm_blocks.sum_by_block(grads, groups, tf.stack, _sums_of_squares)
+    # Larger blocks leave the cache, and are split among threads at a loss.
+    sums, order = norm_blocks.sum_by_block(grads, groups, tf.stack, _sums_of_squares, 2**14)
     totals = tf.math.unsorted_segment_sum(tf.concat(sums, 0), order, count)
     return tf.cast(tf.sqrt(totals) / tf.cast(scale, "float64"), dtype)
 
@@ -89,22 +95,33 @@ def _sums_of_squares(block: Any, rows: int) -> Any:
     size = block.shape.num_elements() or math.inf
     if rows > 1 and size >= _XLA_ENTRIES:
         return _fused_exact_sums(block, rows)
-    if rows > 1 or size < norm_blocks.LARGE or block.dtype != "float32":
+    if rows > 1 or size <= norm_blocks.LARGE or block.dtype != "float32":
         return _exact_sums(block, rows)
+    return _checked_sum(block)
+
+
+# A conditional is slow to trace, so one trace serves every shape.
+@tf.function(input_signature=[tf.TensorSpec(None, "float32")], autograph=False)
+def _checked_sum(block: Any) -> Any:
     quick = 2 * tf.nn.l2_loss(block)
-    return tf.cond(
-        norm_blocks.is_safe(quick),
-        lambda: tf.cast(quick, "float64")[None],
-        lambda: _exact_sums(block, 1),
-    )
+
+    def rescaled() -> Any:
+        scale = norm_blocks.safe_scales(quick)
+        return tf.cast(2 * tf.nn.l2_loss(block * scale), "float64") / tf.cast(scale, "float64") ** 2
+
+    return tf.cond(norm_blocks.is_safe(quick), lambda: tf.cast(quick, "float64"), rescaled)[None]
 
 
 def _exact_sums(block: Any, rows: int) -> Any:
-    return tf.reduce_sum(tf.square(tf.cast(tf.reshape(block, (rows, -1)), "float64")), 1)
+    if rows == 1:
+        return 2 * tf.nn.l2_loss(tf.cast(block, "float64"))[None]
+    axes = list(range(1, len(block.shape)))
+    return tf.square(tf.math.reduce_euclidean_norm(tf.cast(block, "float64"), axes))
 
 
 _fused_exact_sums = _xla(_exact_sums)
 _NUMPY_LIKE = SimpleNamespace(
+    arange=tf.range,
     astype=tf.cast,
     left_shift=tf.bitwise.left_shift,
     log=tf.math.log,
@@ -115,8 +132,8 @@ _NUMPY_LIKE = SimpleNamespace(
 
 @_xla
 def _fused_noise(stddev: Any, key: Any, step: Any, size: int) -> Any:
-    words = (tf.cast(value, "uint32") for value in (key, step, tf.range(size)))
-    return stddev * gaussian.standard_normal(_NUMPY_LIKE, *words)
+    words = (tf.cast(value, "uint32") for value in (key, step))
+    return stddev * gaussian.standard_normal(_NUMPY_LIKE, *words, size)
 
 
 def add_noise(grads: list, shapes: list[tuple], stddev: Any, key: Any, step: Any) -> list:
@@ -124,13 +141,13 @@ def add_noise(grads: list, shapes: list[tuple], stddev: Any, key: Any, step: Any
     stddev = stddev / _replicas(tf.distribute.get_strategy())
     sizes = [math.prod(shape) for shape in shapes]
     if sum(sizes) >= _XLA_ENTRIES:
-        noise = _fused_noise(stddev, key, step, sum(sizes))
+        noise = tf.reshape(_fused_noise(stddev, key, step, sum(sizes)), [-1])
     else:
         seed = tf.stack([tf.bitcast(key, "int64"), tf.cast(step, "int64")])
         noise = tf.random.stateless_normal([sum(sizes)], seed, stddev=stddev)
     return [
         _add(tf.cast(tf.reshape(part, shape), grad.dtype), grad)
-        for grad, shape, part in zip(grads, shapes, tf.split(noise, sizes))
+        for grad, shape, part in zip(grads, shapes, tf.split(noise, [*sizes, -1]))
     ]
 
 

@@ -10,13 +10,18 @@ import numpy as np
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from keras_vanish._backend import norm_blocks, stateful
+from keras_vanish._backend import keras_internals, norm_blocks, stateful
 
 compiled = compiled_once = stateful.eager
-make_train_function = stateful.make_train_function
+mask_dtype = stateful.mask_dtype
 observed_updates = stateful.observed_updates
 preserved_generator = partial(torch.random.fork_rng, devices=[])
 stateless_update = torch.no_grad()(stateful.stateless_update)
+
+
+def host_view(tensor: Any) -> np.ndarray:
+    tensor = tensor.detach().cpu()
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
 
 class Cell:
@@ -34,20 +39,26 @@ class Cell:
         count.value += 1
 
 
+def make_train_function(model: keras.Model, step: Callable, cells: Callable) -> Callable:
+    return keras_internals.train_function_for(model, step)
+
+
 @torch.no_grad()
 def group_norms(grads: list, groups: list[np.ndarray], count: int, scale: Any, dtype: str) -> Any:
-    sums, order = norm_blocks.sum_by_block(grads, groups, torch.stack, _sums_of_squares)
+    sums, order = norm_blocks.sum_by_block(grads, groups, torch.stack, _sums_of_squares, 2**18)
     totals = np.bincount(order, torch.cat(sums).numpy(), count)
     return torch.from_numpy(np.sqrt(totals) / float(scale)).to(getattr(torch, dtype))
 
 
 def _sums_of_squares(block: Any, rows: int) -> Any:
-    block = block.reshape(rows, -1)
-    if block.numel() >= norm_blocks.LARGE and block.dtype == torch.float32:
-        quick = (block * block).sum(1).cpu()
+    if block.numel() > norm_blocks.LARGE and block.dtype == torch.float32:
+        # One long float32 sum would lose digits.
+        lines = torch.linalg.vector_norm(block.reshape(rows, -1, block.shape[-1]), dim=2)
+        quick = lines.square().sum(1).cpu()
         if norm_blocks.is_safe(quick).all():
             return quick.double()
-    return block.cpu().double().square().sum(1)
+    # Apple's GPUs have no float64.
+    return torch.linalg.vector_norm(block.reshape(rows, -1).cpu(), dim=1, dtype=torch.float64) ** 2
 
 
 @torch.no_grad()

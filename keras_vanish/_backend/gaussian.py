@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
+_ROW = 256
 _PARITY = np.uint32(0x1BD11BDA)
 # Taylor series of sin(x) / x in x^2. On [-pi/2, pi/2] its error is below float32's.
 _SINE = tuple((-1) ** k / math.factorial(2 * k + 1) for k in range(7))
@@ -46,6 +47,10 @@ def box_muller(xp: Any, radius_bits: Any, angle_bits: Any) -> Any:
     return xp.sqrt(-2.0 * xp.log(uniform(radius_bits))) * series * angle
 
 
-def standard_normal(xp: Any, key: Any, step: Any, indices: Any) -> Any:
-    """Return entries `indices` of the stream for `step`. All arguments are uint32."""
+def standard_normal(xp: Any, key: Any, step: Any, size: int) -> Any:
+    """Return the stream for `step` as rows, with at least `size` entries. `key` is two uint32s."""
+    # XLA deals the first axis out to its threads. If that is also the last axis and the shares
+    # are uneven, it stops vectorising and takes eight times as long.
+    starts, offsets = (xp.astype(xp.arange(n), "uint32") for n in (math.ceil(size / _ROW), _ROW))
+    indices = starts[:, None] * np.uint32(_ROW) + offsets
     return box_muller(xp, *threefry(xp, (key[0], key[1]), (indices, step)))

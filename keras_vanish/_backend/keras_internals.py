@@ -28,6 +28,13 @@ def before_update_step(optimizer: keras.Optimizer, hook: Callable) -> AbstractCo
     return intercepted(optimizer, "_backend_update_step", update_step)
 
 
+def train_function_for(model: keras.Model, step: Callable) -> Callable:
+    """Return the `train_function` that the model would have if `step` were its `train_step`."""
+    with replaced(model, "train_step", step), replaced(model, "train_function", None):
+        model.make_train_function()
+        return model.train_function
+
+
 def optimized_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
     return list(optimizer._trainable_variables)
 

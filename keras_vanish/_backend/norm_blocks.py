@@ -1,7 +1,7 @@
 """What the backends share in taking gradient norms that stay right at 1e-30 and 1e30.
 
-Squares of such numbers need float64, which is slow on large tensors. So a large tensor is summed
-in float32 first, and again in float64 only if the sum is not safely inside float32's range.
+The squares of such numbers leave float32's range. Small tensors are simply summed in float64. That
+is slow for large ones, which are summed in float32, and again at another scale if that was unsafe.
 """
 
 import math
@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
+import keras
 import numpy as np
 
 LARGE = 32_768
@@ -19,21 +20,32 @@ def is_safe(sums: Any) -> Any:
     return (sums > 1e-24) & (sums < 1e36)
 
 
+def safe_scales(sums: Any) -> Any:
+    """Return, for each float32 sum of squares, a power of two that brings its terms in range."""
+    scales = keras.ops.where(sums < 1, 2.0**80, 2.0**-80)
+    return keras.ops.cast(keras.ops.where(is_safe(sums), 1.0, scales), "float32")
+
+
 def sum_by_block(
-    grads: list, groups: list[np.ndarray], stack: Callable, sums_of_squares: Callable
+    grads: list, groups: list[np.ndarray], stack: Callable, sums_of_squares: Callable, limit: int
 ) -> tuple[list, np.ndarray]:
     """Return vectors of sums of squares, and the group of each of their entries.
 
     Every operation takes time to compile and to launch, so small gradients of one shape are
-    stacked and go through `sums_of_squares(block, rows)` together.
+    stacked, up to `limit` entries, and go through `sums_of_squares(block, rows)` together.
     """
-    alike = defaultdict(list)
-    for position, (grad, ids) in enumerate(zip(grads, groups)):
+    blocks, alike = [], defaultdict(list)
+    for grad, ids in zip(grads, groups):
         shape = tuple(grad.shape)
-        is_small = len(ids) == 1 and None not in shape and math.prod(shape) < LARGE
-        alike[(shape, grad.dtype) if is_small else position].append((grad, ids))
+        if len(ids) > 1 or None in shape or math.prod(shape) > LARGE:
+            blocks.append([(grad, ids)])
+        else:
+            alike[shape, grad.dtype].append((grad, ids))
+    for (shape, _), members in alike.items():
+        count = max(limit // max(math.prod(shape), 1), 1)
+        blocks += [members[start : start + count] for start in range(0, len(members), count)]
     sums, order = [], []
-    for members in alike.values():
+    for members in blocks:
         tensors, ids = zip(*members)
         order.append(np.concatenate(ids))
         sums.append(sums_of_squares(stack(tensors) if tensors[1:] else tensors[0], len(order[-1])))

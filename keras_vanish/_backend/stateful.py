@@ -7,17 +7,15 @@ from typing import Any
 import keras
 
 from keras_vanish._backend import keras_internals
-from keras_vanish._backend.patching import intercepted, replaced
+from keras_vanish._backend.patching import intercepted
 
 
 def eager(function: Callable) -> Callable:
     return function
 
 
-def make_train_function(model: keras.Model, step: Callable, cells: Callable) -> Callable:
-    with replaced(model, "train_step", step), replaced(model, "train_function", None):
-        model.make_train_function()
-        return model.train_function
+def mask_dtype(dtype: str) -> str:
+    return dtype
 
 
 def observed_updates(optimizer: keras.Optimizer, around: Callable) -> AbstractContextManager:

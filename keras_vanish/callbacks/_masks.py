@@ -49,5 +49,6 @@ def _nth_smallest(values: np.ndarray, n: int) -> float:
         above = values > low
         below, inside = values.size - np.count_nonzero(above), values[above & (values <= high)]
         if below < n <= below + inside.size:
-            values, n = inside, n - int(below)
+            return np.partition(inside, n - below - 1)[n - below - 1]
+    # `np.partition` is many times slower than a sort where most values are equal, as zeros are.
     return np.sort(values)[n - 1]

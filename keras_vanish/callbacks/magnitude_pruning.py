@@ -111,8 +111,9 @@ class MagnitudePruning(StepCallback):
 
     def on_epoch_end(self, epoch: int, logs: dict | None = None) -> None:
         self._steps = self._steps or self._batch + 1
-        if epoch + 1 == self.params["epochs"]:
+        if epoch + 1 == self.params["epochs"] and self._round < 1:
             self._advance(epoch + 1)
+            self._apply_masks()
         self._backup.save(
             "schedule", {"start": self._start, "end": self._end, "steps": self._steps}
         )
@@ -133,24 +134,35 @@ class MagnitudePruning(StepCallback):
             self._prune(_masks.cubic_schedule(self.sparsity, self._round))
 
     def _prune(self, sparsity: float) -> None:
+        """Choose new masks. The next update applies them."""
         self.cells()
         blocks = [
             _structure.applied_value(part, kernel).reshape(len(part.row_names), -1)
             for part, kernel, _ in self._kernels
         ]
         masks = _masks.keep_largest(blocks, sparsity, self.sparsity, self.scope)
-        for (part, kernel, cell), block, mask in zip(self._kernels, blocks, masks):
-            cell.set(mask.reshape(kernel.shape).astype(block.dtype))
-            _zero(part, kernel, block, mask)
+        for (part, kernel, cell), mask in zip(self._kernels, masks):
+            keep = mask.reshape(kernel.shape)
+            cell.set(keep.astype(_backend.mask_dtype(kernel.dtype), copy=False))
+            if isinstance(part.layer, DeepStack):
+                part.layer.prune(keep)
         kept = int(sum(map(np.count_nonzero, masks)))
         self.current_sparsity = 1 - kept / sum(mask.size for mask in masks)
+
+    def _apply_masks(self) -> None:
+        for part, kernel, cell in self._kernels:
+            keep = _backend.host_view(cell.value) > 0
+            if isinstance(part.layer, DeepStack):
+                part.layer.prune(keep)
+            else:
+                # Adding 0 turns -0.0 into 0.0, which compresses better.
+                kernel.assign(_backend.host_view(kernel.value) * keep + 0)
 
     def _finish(self) -> None:
         if self._round < 0:
             return
         # Averaged or restored weights have replaced the ones that the step masked.
-        for part, kernel, cell in self._kernels:
-            _zero(part, kernel, _structure.applied_value(part, kernel), cell.get() > 0)
+        self._apply_masks()
         if self._round < 1:
             warnings.warn(
                 f"Training stopped before pruning ended, at sparsity {self.current_sparsity:.2f} "
@@ -184,7 +196,11 @@ class MagnitudePruning(StepCallback):
     def cells(self) -> list[_backend.Cell]:
         if not self._kernels:
             self._kernels = [
-                (part, kernel, _backend.Cell(np.ones(kernel.shape, kernel.dtype)))
+                (
+                    part,
+                    kernel,
+                    _backend.Cell(np.ones(kernel.shape, _backend.mask_dtype(kernel.dtype))),
+                )
                 for part, kernel in self._select()
             ]
         return [cell for _, _, cell in self._kernels]
@@ -201,16 +217,6 @@ class MagnitudePruning(StepCallback):
             for _, kernel, cell in self._kernels:
                 stack.enter_context(keras_internals.constrained(kernel, partial(_masked, cell)))
             yield
-
-
-def _zero(
-    part: _structure.Part, kernel: keras.Variable, value: np.ndarray, keep: np.ndarray
-) -> None:
-    if isinstance(part.layer, DeepStack):
-        part.layer.prune(keep.reshape(kernel.shape))
-    else:
-        # Adding 0 turns -0.0 into 0.0, which compresses better.
-        kernel.assign((value * keep + 0).reshape(kernel.shape))
 
 
 def _masked(mask: _backend.Cell, constraint: Callable | None, weight: Any) -> Any:
