@@ -4,10 +4,16 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
-from keras import tree
+from keras import layers, tree
 
-from keras_vanish import _optimizers
+from keras_vanish import _checks, _configs, _optimizers
 from keras_vanish._backend import keras_internals
+
+# These were made for an input's own units, so they bypass any layer that is put after it.
+_READ_RAW_VALUES = (
+    layers.CategoryEncoding, layers.Discretization, layers.Embedding, layers.Hashing,
+    layers.IntegerLookup,
+)  # fmt: skip
 
 
 def is_rebuildable(model: keras.Layer) -> bool:
@@ -18,12 +24,36 @@ def is_rebuildable(model: keras.Layer) -> bool:
 
 def copy_layer(layer: keras.Layer, **changes: Any) -> keras.Layer:
     """Return a layer with the same config, but for `changes`. Its weights are still to be set."""
-    if type(layer) is keras.layers.Lambda:
+    if type(layer) is layers.Lambda:
         # Its config holds bytecode, which Keras refuses to load. The function can be shared.
         return keras_internals.copy_lambda(layer, changes.get("name", layer.name))
     if _has_config(layer):
-        with keras.saving.custom_object_scope(_own_objects(layer)):
-            return type(layer).from_config({**layer.get_config(), **changes})
+        return _from_config(layer, changes)
+    copy = _by_attribute(layer)
+    copy.name = changes.get("name", layer.name)
+    return copy
+
+
+def settings(layer: keras.Layer) -> list[str]:
+    """Return the keys that `copy_layer` can change."""
+    with _configs.by_reference(keras_internals.all_layers(layer)):
+        return list(layer.get_config()) if _has_config(layer) else []
+
+
+def _from_config(layer: keras.Layer, changes: dict[str, Any]) -> keras.Layer:
+    inside = keras_internals.all_layers(layer)
+    with _configs.by_reference(inside):
+        config = keras.saving.serialize_keras_object(layer)["config"]
+        copy = type(layer).from_config({**config, **changes})
+    # An adapted vocabulary is neither config nor weight.
+    for old, new in zip(inside, keras_internals.all_layers(copy)):
+        if isinstance(old, layers.IntegerLookup | layers.StringLookup):
+            idf = old.idf_weights.numpy() if old.output_mode == "tf_idf" else None
+            new.set_vocabulary(old.get_vocabulary(), idf)
+    return copy
+
+
+def _by_attribute(layer: keras.Layer) -> keras.Layer:
     by_hand: list[keras.Layer] = []
     copies, pending = {}, [layer]
     while pending:
@@ -36,9 +66,13 @@ def copy_layer(layer: keras.Layer, **changes: Any) -> keras.Layer:
         else:
             by_hand.append(inner)
             pending += keras_internals.sublayers(inner)
-    copy = keras_internals.copy_attributes(by_hand, copies)
-    copy.name = changes.get("name", layer.name)
-    return copy
+    try:
+        return keras_internals.copy_attributes(by_hand, copies)
+    except TypeError as error:
+        remedy = f"Give that layer a `get_config` method ({error})."
+        raise _checks.refusal(
+            "model", "made of layers that can be copied", layer, remedy
+        ) from error
 
 
 def _has_config(layer: keras.Layer) -> bool:
@@ -55,18 +89,6 @@ def _built_like(layer: keras.Layer) -> keras.Layer:
     if layer.built and not copy.built and layer.get_build_config():
         copy.build_from_config(layer.get_build_config())
     return copy
-
-
-def _own_objects(layer: keras.Layer) -> dict[str, Any]:
-    """Name the user's classes and activations, which need not be registered for a copy."""
-    found = {}
-    for inner in keras_internals.all_layers(layer):
-        held = [getattr(inner, name, None) for name in ("activation", "kernel_initializer")]
-        for item in filter(None, [type(inner), *held]):
-            item = item if hasattr(item, "__name__") else type(item)
-            if not item.__module__.startswith(("keras.", "keras_vanish.")):
-                found[item.__name__] = item
-    return found
 
 
 def rebuild(
@@ -102,9 +124,14 @@ def rebuild(
             )
         else:
             starts = [run(first.get(i, []), tensor) for i, tensor in enumerate(inputs)]
-            outputs = keras_internals.replay(
-                source, starts, lambda op, *a, **k: run(chain(op), *a, **k)
-            )
+            raw = {id(start): tensor for start, tensor in zip(starts, inputs)}
+
+            def call(operation: Any, *args: Any, **kwargs: Any) -> Any:
+                if isinstance(operation, _READ_RAW_VALUES):
+                    args = tree.map_structure(lambda tensor: raw.get(id(tensor), tensor), args)
+                return run(chain(operation), *args, **kwargs)
+
+            outputs = keras_internals.replay(source, starts, call)
             ends = [run(last.get(i, []), tensor) for i, tensor in enumerate(tree.flatten(outputs))]
             result = keras.Model(
                 tree.pack_sequence_as(keras_internals.input_structure(source), inputs),
@@ -130,13 +157,20 @@ def compile_like(model: keras.Model, original: keras.Model, **changes: Any) -> N
 
     def fresh(metric: Any) -> Any:
         is_object = isinstance(metric, keras.Metric)
-        return type(metric).from_config(metric.get_config()) if is_object else metric
+        return keras_internals.copy_attributes([metric], {}) if is_object else metric
 
     for name in ("metrics", "weighted_metrics"):
         arguments[name] = tree.map_structure(fresh, arguments[name])
     arguments["optimizer"] = _optimizers.copy(arguments["optimizer"] or original.optimizer)
+    arguments.update(changes)
+    spared = keras_internals.spared_from_decay(_optimizers.core(original.optimizer), original)
+    # A copy keeps the names of a weight and of its layer, but may nest them differently.
+    names = {tuple(weight.path.split("/")[-2:]) for weight in spared}
+    _optimizers.core(arguments["optimizer"]).exclude_from_weight_decay(
+        [w for w in model.trainable_weights if tuple(w.path.split("/")[-2:]) in names]
+    )
     # An override of `compile` may take other arguments than the ones that it passed up.
-    keras.Model.compile(model, **{**arguments, **changes})
+    keras.Model.compile(model, **arguments)
 
 
 def built_copy(model: keras.Model, x: Any) -> keras.Model:
@@ -160,5 +194,5 @@ def copy_weights(source: keras.Layer, target: keras.Layer) -> None:
     for old, new in zip(keras_internals.all_layers(source), keras_internals.all_layers(target)):
         if old.trainable != new.trainable:
             new.trainable = old.trainable
-        if isinstance(new, keras.layers.Normalization):
+        if isinstance(new, layers.Normalization):
             new.finalize_state()

@@ -76,6 +76,32 @@ def test_the_root_cause_comes_first(kind, build, x, y):
     assert finding.kind == kind and finding.evidence and finding.remedy
 
 
+def test_a_signal_that_fades_in_frozen_layers_is_blamed_on_them():
+    small = {"kernel_initializer": RandomNormal(0, 1e-3), "trainable": False}
+    base = [layers.Dense(32, "relu", name=f"frozen_{index}", **small) for index in range(4)]
+    model = keras.Sequential([keras.Input((64,)), *base, layers.Dense(10)])
+    model.compile("adam", LOGITS)
+    (finding,) = kv.diagnose(model, X, Y).findings
+    assert finding.kind == "vanishing" and finding.layers[-1] == "frozen_3"
+
+
+def test_a_raw_input_beside_an_embedding_is_no_explosion():
+    kind, size = keras.Input((), dtype="int32"), keras.Input((4,))
+    joined = layers.Concatenate()([layers.Embedding(10, 2)(kind), size])
+    model = keras.Model([kind, size], layers.Dense(1)(layers.Dense(8, "tanh")(joined)))
+    model.compile("sgd", "mse")
+    found = kinds(model, [0 * Y, 5000 + X[:, 20:24]], X[:, 20])
+    assert found[0] == "input_scale" and "exploding" not in found
+
+
+def test_the_remedy_for_a_convolutional_output_is_a_convolution():
+    model = keras.Sequential([keras.Input((8, 8, 1)), layers.Conv2D(1, 1, activation="relu")])
+    model.compile("adam", "binary_crossentropy")
+    images = X.reshape(-1, 8, 8, 1)
+    remedy = kv.diagnose(model, images, images > 0.5).findings[0].remedy
+    assert remedy == 'Conv2D(1, kernel_size, activation="sigmoid")'
+
+
 def test_measurements_match_calculations_by_hand():
     model, (x, y) = two_layers(), regression()
     measured, weights = kv.diagnose(model, x, y).measurements, model.get_weights()

@@ -175,3 +175,14 @@ def test_a_custom_loop_under_autograph():
     for _ in range(4):
         step()
     assert weight.numpy().var() == pytest.approx(4, 0.04)
+
+
+def test_an_optimizer_of_the_users_own_is_saved_and_loaded(tmp_path):
+    class Own(SGD):
+        pass
+
+    model = two_layers(GradientNoise(Own(0.25)))
+    fit(model, regression(8))
+    model.save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras", {"Own": Own}).optimizer
+    assert type(loaded.inner_optimizer) is Own and numpy(loaded.learning_rate) == 0.25

@@ -13,7 +13,7 @@ from keras_vanish._backend import keras_internals
 PACKAGE = Path(keras_vanish.__file__).parent
 NAMES = {
     "optimizer": "_backend_update_step _learning_rate _model_variables_moving_average "
-    "_trainable_variables",
+    "_trainable_variables _var_key _exclude_from_weight_decay _exclude_from_weight_decay_pattern",
     "variable": "_constraint",
     "layer": "_build_shapes_dict _flatten_layers _inbound_nodes _layers _metrics "
     "_non_trainable_variables _outbound_nodes",
@@ -27,6 +27,7 @@ NAMES = {
 
 def test_the_names_exist():
     model = two_layers(keras.optimizers.SGD(use_ema=True))
+    model.optimizer.exclude_from_weight_decay(var_names=["bias"])
     fit(model, regression(8))
     owners = {
         "optimizer": model.optimizer,

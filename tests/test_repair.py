@@ -1,8 +1,10 @@
+import threading
+
 import keras
 import numpy as np
 import pytest
-from helpers import SPARSE, accuracy, digits, fit, numpy, same_arrays, stack
-from keras import layers
+from helpers import SPARSE, accuracy, digits, fit, numpy, only_on, same_arrays, stack
+from keras import layers, ops
 from keras.initializers import Constant
 from keras.optimizers import Adam
 from sklearn.metrics import r2_score
@@ -146,3 +148,90 @@ def test_skips_are_the_last_rung_and_keep_depth_and_widths():
     assert "skip connection around 5 layers" in last.changes[0].description
     fit(mended, (X, Y), epochs=8)
     assert widths(mended) == widths(model) and accuracy(mended, X, Y) > 0.85
+
+
+class WarmUp(keras.optimizers.schedules.LearningRateSchedule):
+    def __call__(self, step):
+        return 0.01 * ops.minimum(ops.cast(step, "float32") / 20, 1.0)
+
+
+class Counter(keras.metrics.Sum):
+    def __init__(self, amount):
+        super().__init__(name="counter")
+        self.amount = amount
+
+    def update_state(self, y_true, y_pred, sample_weight=None):
+        super().update_state(self.amount)
+
+
+class Jitter(keras.Layer):
+    def __init__(self):
+        super().__init__()
+        self.seeds = keras.random.SeedGenerator(0)
+
+    def call(self, x):
+        return x + keras.random.normal(ops.shape(x), stddev=0.01, seed=self.seeds)
+
+
+def test_user_code_that_keras_cannot_save_is_carried_over():
+    helpers = {
+        "activation": lambda z: ops.tanh(z),
+        "kernel_constraint": lambda w: ops.clip(w, -1, 1),
+        "kernel_regularizer": lambda w: 1e-6 * ops.sum(ops.square(w)),
+    }
+    hidden, jitter = layers.Dense(24, name="hidden", **helpers), Jitter()
+    model = keras.Sequential([keras.Input((64,)), hidden, jitter, layers.Dense(10, "relu")])
+    optimizer = kv.optimizers.GradientNoise(Adam(schedule := WarmUp()), eta=1e-9)
+    model.compile(optimizer, SPARSE, metrics=[counter := Counter(2.0)])
+    mended = kv.repair(model, X, Y).model
+    logs = fit(mended, (X, Y), epochs=10, batch_size=30).history
+    assert all(getattr(mended.get_layer("hidden"), k) is v for k, v in helpers.items())
+    assert mended.optimizer.inner_optimizer._learning_rate is schedule
+    assert logs["counter"][-1] == 2 * 20 and accuracy(mended, X, Y) > 0.9
+    assert numpy(counter.result()) == 0 and numpy(jitter.seeds.state).tolist() == [0, 0]
+    assert hidden.activation is helpers["activation"]
+
+
+def test_weights_spared_from_decay_stay_spared():
+    model = stack(1, optimizer=keras.optimizers.AdamW(0.01, weight_decay=0.1))
+    model.optimizer.exclude_from_weight_decay([model.weights[0]], ["bias"])
+    copy = kv.repair(model, X, Y).model
+    copy.set_weights([np.ones(weight.shape) for weight in copy.weights])
+    copy.optimizer.apply([ops.zeros(weight.shape) for weight in copy.weights], copy.weights)
+    assert [w.max() for w in copy.get_weights()] == pytest.approx([1, 1, 0.999, 1])
+
+
+@pytest.mark.any_backend
+def test_a_layer_that_cannot_be_copied_is_named():
+    model = keras.Sequential([keras.Input((64,)), Jitter(), layers.Dense(10, "relu")])
+    model.compile("adam", SPARSE)
+    model.layers[0].lock = threading.Lock()
+    with pytest.raises(ValueError, match=r"can be copied.*Jitter.*get_config"):
+        kv.repair(model, X, Y)
+
+
+@only_on("tensorflow")
+@pytest.mark.parametrize("mode", ["multi_hot", "tf_idf"])
+def test_a_text_model_keeps_its_adapted_vocabulary(mode):
+    words = np.random.default_rng(0).choice(["good", "bad", "the", "plot", "actor"], (200, 3))
+    x, y = np.array([" ".join(row) for row in words], object), (words == "good").any(1)
+    reader = layers.TextVectorization(standardize=lambda text: text, output_mode=mode)
+    reader.adapt(x)
+    model = keras.Sequential([keras.Input((), dtype="string"), reader, layers.Dense(1, "relu")])
+    model.compile(Adam(0.05), "binary_crossentropy")
+    result = kv.repair(model, x, y)
+    assert "sigmoid" in result.changes[0].description
+    assert same_arrays([result.model.layers[0](x)], [reader(x)])
+
+
+@pytest.mark.any_backend
+def test_bins_still_get_the_raw_value_of_an_input_that_is_standardised():
+    x = {"price": np.linspace(4000, 6000, 300, dtype="f")[:, None]}
+    price, bins = keras.Input((1,), name="price"), layers.Discretization([5000.0], output_mode="one_hot")
+    joined = layers.Concatenate()([bins(price), price])
+    model = keras.Model({"price": price}, layers.Dense(1, "sigmoid")(joined))
+    model.compile("sgd", "binary_crossentropy")
+    result = kv.repair(model, x, x["price"] > 5000, seed=0)
+    assert "Standardised input 'price'" in result.changes[0].description
+    mended = keras.Model(result.model.input, result.model.get_layer(bins.name).output)
+    assert same_arrays([mended(x)], [bins(x["price"])])

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -52,6 +53,17 @@ def schedule_of(optimizer: keras.Optimizer) -> Callable[[int], Any]:
     return lambda step: optimizer.learning_rate
 
 
+def spared_from_decay(optimizer: keras.Optimizer, model: keras.Model) -> list[keras.Variable]:
+    """Return the weights that `exclude_from_weight_decay` named. No config holds them."""
+    keys = getattr(optimizer, "_exclude_from_weight_decay", ())
+    pattern = getattr(optimizer, "_exclude_from_weight_decay_pattern", None)
+    return [
+        weight
+        for weight in model.trainable_weights
+        if optimizer._var_key(weight) in keys or (pattern and pattern.search(weight.name))
+    ]
+
+
 def constrained(variable: keras.Variable, constraint: Callable) -> AbstractContextManager:
     """Apply `constraint(own_constraint_or_None, value)` for a while. It may run more than once."""
     # Under a strategy, loss scaling hands the update to other threads.
@@ -83,13 +95,16 @@ def copy_lambda(layer: keras.layers.Lambda, name: str) -> keras.layers.Lambda:
 
 
 def copy_attributes(layers: list[keras.Layer], copies: dict[int, Any]) -> keras.Layer:
-    """Copy the first of `layers`, attribute by attribute; `copy.deepcopy` would use its config.
+    """Copy the first of `layers`, or a metric, attribute by attribute.
 
-    The rest of `layers` lie inside it. `copies` holds, by `id`, what is copied already.
+    `copy.deepcopy` would use its config. The rest of `layers` lie inside it. `copies` holds, by
+    `id`, what is copied already.
     """
     originals = [*layers, *(metric for layer in layers for metric in layer._metrics)]
     # `__new__` ties each copy's `build` to the copy.
     memo = {**copies, **{id(item): item.__new__(item.__class__) for item in originals}}
+    # Modules cannot be copied, and a SeedGenerator holds one.
+    memo.update({id(module): module for module in list(sys.modules.values())})
     for item in originals:
         state = {
             name: None if name in _TRAINING_STATE else _untracked(value)

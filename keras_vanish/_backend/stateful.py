@@ -35,4 +35,4 @@ def stateless_update(
         variable.assign(value)
     optimizer.apply(grads, variables)
     # Copies, because the variables change again.
-    return [v * 1 for v in variables], [v * 1 for v in optimizer.variables]
+    return [v.value * 1 for v in variables], [v.value * 1 for v in optimizer.variables]

@@ -135,7 +135,7 @@ class Examination:
 
     def _rows_to_look_at(self) -> int:
         sample = self.probe.sample
-        width = sum(array[0].size for array in _data.leaves(sample.data[0]))
+        width = sum(array.size // sample.rows for array in _data.leaves(sample.data[0]))
         rows = self._fixed_batch_size() or min(_LOOK_ROWS, max(8, _LOOK_VALUES // width))
         return min(rows, sample.rows)
 

@@ -21,7 +21,7 @@ def judge(evidence: Evidence) -> list[Finding]:
     """Return the findings, causes before their symptoms."""
     if evidence.progress == "learns":
         return list(filter(None, [_disconnected(evidence)]))
-    rules = (_symmetric, _saturated, _exploding, _dead_units, _vanishing)
+    rules = (_faded_on_arrival, _symmetric, _saturated, _exploding, _dead_units, _vanishing)
     findings = [finding for rule in rules if (finding := rule(evidence))]
     # Each of these can zero a gradient without any break in the graph.
     if not any(f.kind != "vanishing" for f in findings) and (broken := _disconnected(evidence)):
@@ -39,6 +39,26 @@ def _hidden(evidence: Evidence) -> list[Signal]:
 
 def _names(evidence: Evidence, rows: Any) -> list[str]:
     return [evidence.layers[row] for row in np.arange(len(evidence.layers))[rows]]
+
+
+def _faded_on_arrival(evidence: Evidence) -> Finding | None:
+    """Find frozen or weightless first layers that leave the others nothing to learn from."""
+    fixed = [signal for signal in evidence.signals if signal.row < 0]
+    limit = _bar(evidence, 1e-2, 1e-4)
+    if not fixed or evidence.input_size < 10 * limit:
+        return None
+    # A layer that does not vary at all may be a constant side branch.
+    judged = fixed[-1:] if fixed[-1].spread else evidence.signals[len(fixed) :]
+    if not all(signal.spread < limit for signal in judged):
+        return None
+    return Finding(
+        "vanishing",
+        [signal.name for signal in fixed if signal.spread < limit],
+        "The signal fades before the first trainable layer, where it differs between samples by "
+        f"only {fixed[-1].spread:.1e}.",
+        "scale the inputs once; give frozen layers pretrained weights, or unfreeze them",
+        {"spread": fixed[-1].spread},
+    )
 
 
 def _symmetric(evidence: Evidence) -> Finding | None:
@@ -70,18 +90,20 @@ def _saturated(evidence: Evidence) -> Finding | None:
 
 
 def _exploding(evidence: Evidence) -> Finding | None:
-    sizes = np.array([signal.rms for signal in evidence.signals if signal.row >= 0])
+    # Before the first kernel, a large signal is a raw input that was joined to an embedding.
+    mixed = [s for s in evidence.signals if s.row >= np.argmax(evidence.has_kernel)]
+    sizes = np.array([signal.rms for signal in mixed])
     sizes = sizes[~np.isnan(sizes)]
     limit = _bar(evidence, 1e2, 1e3)
     # Growth is counted from 1 at least: a norm layer that lifts a tiny signal is no explosion.
     start = max(min([evidence.input_size, *sizes[:1]]), 1.0)
     if len(sizes) and not (sizes <= limit * start).all():
         growth = float(sizes.max() / start)
+        verb = f"grow {growth:.1e} times" if np.isfinite(growth) else "overflow"
         return Finding(
             "exploding",
-            [s.name for s in evidence.signals if s.rms > limit * start],
-            f"The outputs grow {growth:.1e} times on their way through the layers, and the "
-            "gradients grow with them.",
+            [signal.name for signal in mixed if signal.rms > limit * start],
+            f"The outputs {verb} on their way through the layers, and the gradients follow.",
             f"{_HE_RELU}  # smaller starting weights",
             {"output_growth": growth},
         )

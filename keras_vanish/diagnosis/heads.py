@@ -27,7 +27,12 @@ _REGRESSION = ("huber", "log_cosh", "mean_absolute_error", "mean_squared_error")
 
 @dataclass(frozen=True)
 class Head:
-    """`activation` is the last function applied, or None if it is not a known one."""
+    """One output.
+
+    Attributes:
+        activation: The last function applied, or None if it is not a known one.
+        convolution: The last layer's class, if it is a convolution.
+    """
 
     index: int
     name: str
@@ -36,6 +41,7 @@ class Head:
     targets: np.ndarray
     loss: Any
     is_rescaled: bool = False
+    convolution: str | None = None
 
     @property
     def units(self) -> int:
@@ -109,7 +115,9 @@ def _as_code(head: Head, fix: HeadFix | None) -> str:
     lines = []
     if fix.activation or fix.units:
         activation = fix.activation or head.activation
-        lines.append(f'Dense({fix.units or head.units}, activation="{activation}")')
+        units = fix.units or head.units
+        layer = f"{head.convolution}({units}, kernel_size" if head.convolution else f"Dense({units}"
+        lines.append(f'{layer}, activation="{activation}")')
     if fix.loss is not None:
         logits = "from_logits=True" if fix.loss.get_config()["from_logits"] else ""
         lines.append(f"compile(loss=keras.losses.{type(fix.loss).__name__}({logits}))")
@@ -145,13 +153,11 @@ def _labels(head: Head) -> tuple[str, HeadFix | None] | None:
     if not per_sample:
         columns = y.shape[-1]
         if family == "sparse":
-            return "The loss needs integer labels, but the targets are one-hot.", use(
-                "categorical", columns
-            )
+            evidence = "The loss needs integer labels, but the targets are one-hot."
+            return evidence, use("categorical", columns)
         if columns != units and y.ndim == head.predictions.ndim:
-            return f"The output has {units} units, but the targets have {columns}.", use(
-                family, columns
-            )
+            evidence = f"The output has {units} units, but the targets have {columns}."
+            return evidence, use(family, columns)
         return None
     if units == 1 and high <= 1:
         if family == "binary":
@@ -163,9 +169,8 @@ def _labels(head: Head) -> tuple[str, HeadFix | None] | None:
         )
         return evidence, use("sparse", max(units, int(high) + 1))
     if high >= units:
-        return f"The output has {units} units, for labels below {units}, but {seen}.", use(
-            "sparse", int(high) + 1
-        )
+        evidence = f"The output has {units} units, for labels below {units}, but {seen}."
+        return evidence, use("sparse", int(high) + 1)
     return None
 
 
@@ -212,9 +217,8 @@ def _regression_range(head: Head) -> tuple[str, HeadFix] | None:
         )
         return evidence, HeadFix(loss=keras.losses.SparseCategoricalCrossentropy())
     if head.activation == "relu" and y.any() and not head.predictions.any():
-        return "The output's ReLU is zero for every sample, so no gradient passes.", HeadFix(
-            "linear"
-        )
+        evidence = "The output's ReLU is zero for every sample, so no gradient passes."
+        return evidence, HeadFix("linear")
     low, high = _RANGES.get(head.activation or "", (-np.inf, np.inf))
     unreachable = np.mean((y - np.clip(y, low, high)) ** 2)
     if unreachable > 0.05 * y.var() and unreachable > 0:

@@ -1,5 +1,6 @@
 """Turn what the probe saw into the plain figures that the rules judge."""
 
+from dataclasses import replace
 from typing import Any
 
 import keras
@@ -30,24 +31,24 @@ def heads(probe: Probe, look: Look) -> list[Head]:
     for index, (out, loss, y) in enumerate(
         zip(tree.flatten(look.outputs), losses or [], targets or [])
     ):
-        if (
-            loss is not None
-            and y is not None
-            and np.ndim(out)
-            and "y" not in probe.sample.non_finite
-        ):
-            visit = look.output_makers[index]
-            visit = visit and visit.maker()
-            activation = visit and tracer.activation_of(visit.part.layer)
-            name = visit.part.name if visit else f"output {index}"
-            result.append(Head(index, name, activation or None, out, y, loss, _rescales(visit)))
+        if loss is None or y is None or not np.ndim(out) or "y" in probe.sample.non_finite:
+            continue
+        head = Head(index, f"output {index}", None, out, y, loss)
+        if visit := look.output_makers[index]:
+            part = visit.maker().part
+            head = replace(
+                head,
+                name=part.name,
+                activation=tracer.activation_of(part.layer),
+                is_rescaled=_rescales(visit.maker()),
+                convolution=type(part.layer).__name__ if hasattr(part.layer, "filters") else None,
+            )
+        result.append(head)
     return result
 
 
-def _rescales(visit: tracer.Visit | None) -> bool:
-    return visit is not None and isinstance(
-        visit.part.layer, layers.Rescaling | layers.Normalization
-    )
+def _rescales(visit: tracer.Visit) -> bool:
+    return isinstance(visit.part.layer, layers.Rescaling | layers.Normalization)
 
 
 def signals(probe: Probe, look: Look) -> list[Signal]:
@@ -93,23 +94,26 @@ def input_scales(probe: Probe, look: Look) -> tuple[dict[int, Scale], dict[str, 
     ]
     scales = {
         index: Scale.of(array[: look.rows])
-        for index, array in enumerate(flat_inputs(probe))
+        for index, (_, array) in enumerate(flat_inputs(probe))
         if array is not None and array.dtype.kind in "iuf"
     }
     return {i: scale for i, scale in scales.items() if scale not in indices}, arrivals
 
 
-def flat_inputs(probe: Probe) -> list:
-    """Return the sample's input arrays in the order of the model's inputs."""
+def flat_inputs(probe: Probe) -> list[tuple[str, Any]]:
+    """Return the sample's input arrays in the order of the model's inputs, each with its name."""
     x, inputs = probe.sample.data[0], getattr(probe.model, "inputs", None) or []
     if isinstance(x, dict) and inputs and all(tensor.name in x for tensor in inputs):
-        return [x[tensor.name] for tensor in inputs]
-    return tree.flatten(x)
+        return [(f"input {tensor.name!r}", x[tensor.name]) for tensor in inputs]
+    return [
+        (f"input {path[-1]!r}" if path else "the input", array)
+        for path, array in tree.flatten_with_path(x)
+    ]
 
 
 def _is_hidden(visit: tracer.Visit) -> bool:
-    """Say whether a layer with weights is known to come before this one."""
-    while visit.source:
+    """Say whether all that reaches this layer is known to have passed a layer with weights."""
+    while visit.source and not isinstance(visit.part.layer, layers.Concatenate):
         visit = visit.source
         if visit.part.weights:
             return True

@@ -173,7 +173,7 @@ class GradientNoise(keras.optimizers.Optimizer):
 
     def get_config(self) -> dict[str, Any]:
         inner = keras.optimizers.serialize(self.inner_optimizer)
-        if inner["module"].startswith("keras.src.backend."):
+        if type(self.inner_optimizer).__module__.startswith("keras.src.backend."):
             # torch swaps in its own classes, which no other backend can run.
             inner.update(module="keras.optimizers", registered_name=None)
         return {

@@ -91,10 +91,8 @@ def _units(exam: Examination) -> list[_Unit]:
         if isinstance(visit.part.layer, LINEAR_LAYERS):
             unit, step = _Unit(visit, [], None), visit
             while True:
-                if unit.activator is None and activation_of(step.part.layer) not in (
-                    "linear",
-                    None,
-                ):
+                is_nonlinear = activation_of(step.part.layer) not in ("linear", None)
+                if unit.activator is None and is_nonlinear:
                     unit.activator = step
                 following = followers.get(id(step))
                 if following is None or _structure.kernels(following.part):
@@ -172,10 +170,8 @@ def _renew_rest(exam: Examination, edit: Edit, activations: dict[int, str], chan
     rest = reinitialise([p for p in parts if id(p.layer) not in edit.chains], activations, "")
     renewed = {name for done in rest.changes for name in done.discarded}
     names = [p.name for p in parts if p.name in renewed or id(p.layer) in edit.chains]
-    edit.initializers, edit.changes = (
-        rest.initializers,
-        [Change(change.description, change.reason, names)],
-    )
+    edit.initializers = rest.initializers
+    edit.changes = [Change(change.description, change.reason, names)]
     return edit
 
 
@@ -242,7 +238,7 @@ def _tailor(
 
 
 def _fresh(linear: keras.Layer, initializer: keras.Initializer, **changes: Any) -> keras.Layer:
-    keys = [key for key in linear.get_config() if key.endswith("_initializer")]
+    keys = [key for key in _cloning.settings(linear) if key.endswith("_initializer")]
     # Of a separable convolution's two kernels, the last one sets the scale.
     last = [key for key in keys if key != "bias_initializer"][-1]
     defaults = {

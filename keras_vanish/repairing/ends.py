@@ -11,6 +11,7 @@ from keras_vanish._backend import keras_internals
 from keras_vanish.diagnosis import readings, scale_rules
 from keras_vanish.diagnosis.examination import Examination
 from keras_vanish.diagnosis.heads import Head, HeadFix, per_output
+from keras_vanish.diagnosis.tracer import Visit
 from keras_vanish.repairing.edit import Edit, can_wrap, is_frozen, swappable, unique_name
 from keras_vanish.repairing.result import Change
 
@@ -44,59 +45,59 @@ def standardise(exam: Examination) -> Edit:
 
 
 def _mend_head(edit: Edit, exam: Examination, head: Head, fix: HeadFix) -> bool:
+    """Add the fix to the edit, and say whether the model allows it."""
     visit = exam.look.output_makers[head.index]
     last = visit.maker() if visit else None
-    layer = last.part.layer if last else None
-    in_graph = swappable(exam.model)
     activation, discarded = fix.activation, []
     if fix.units:
-        dense = last
-        while dense and not dense.part.weights:
-            dense = dense.source
-        old = dense.part.layer if dense else None
-        if not (dense and isinstance(old, layers.Dense) and id(old) in in_graph) or is_frozen(
-            dense.part
-        ):
+        dense = _resizable_dense(exam, last)
+        if dense is None:
             return False
-        changes = {"activation": activation} if old is layer and activation else {}
+        changes = {}
+        if dense is last and activation:
+            changes, activation = {"activation": activation}, None
+        old, discarded = dense.part.layer, [dense.part.name]
         edit.chains[id(old)] = [_cloning.copy_layer(old, units=fix.units, **changes)]
-        discarded, activation = [dense.part.name], None if old is layer else activation
-    if (
-        activation
-        and layer is not None
-        and id(layer) in in_graph
-        and not layer.weights
-        and head.activation
-    ):
-        edit.chains[id(layer)] = [layers.Activation(activation, name=layer.name, dtype="float32")]
-    elif (
-        activation
-        and layer is not None
-        and id(layer) in in_graph
-        and "activation" in layer.get_config()
-    ):
-        edit.configs.setdefault(id(layer), {})["activation"] = activation
-    elif activation:
-        if (
-            activation == "linear"
-            or head.activation in ("sigmoid", "softmax")
-            or not can_wrap(exam.model)
-        ):
-            return False
-        name = _take_output_name(edit, exam, head, "probabilities")
-        edit.last[head.index] = [layers.Activation(activation, name=name, dtype="float32")]
-    done = [f"{fix.units} units"] * bool(fix.units) + [f"a {fix.activation} activation"] * bool(
-        fix.activation
-    )
-    done += [f"the loss {type(fix.loss).__name__}"] * bool(fix.loss)
-    why = next(
-        f.evidence
-        for f in exam.report.findings
-        if f.kind == "output_mismatch" and head.name in f.layers
-    )
-    edit.changes.append(
-        Change(f"Gave {head.name} {' and '.join(done)}", why[0].lower() + why[1:-1], discarded)
-    )
+    if activation and not _set_activation(edit, exam, head, last, activation):
+        return False
+    done = [
+        fix.units and f"{fix.units} units",
+        fix.activation and f"a {fix.activation} activation",
+        fix.loss and f"the loss {type(fix.loss).__name__}",
+    ]
+    mismatches = (f for f in exam.report.findings if f.kind == "output_mismatch")
+    why = next(f.evidence for f in mismatches if head.name in f.layers)
+    description = f"Gave {head.name} {' and '.join(str(item) for item in done if item)}"
+    edit.changes.append(Change(description, why[0].lower() + why[1:-1], discarded))
+    return True
+
+
+def _resizable_dense(exam: Examination, visit: Visit | None) -> Visit | None:
+    """Return the last layer with weights before an output, if it is a Dense that can be swapped."""
+    while visit and not visit.part.weights:
+        visit = visit.source
+    if visit is None or is_frozen(visit.part) or id(visit.part.layer) not in swappable(exam.model):
+        return None
+    return visit if isinstance(visit.part.layer, layers.Dense) else None
+
+
+def _set_activation(
+    edit: Edit, exam: Examination, head: Head, last: Visit | None, activation: str
+) -> bool:
+    """Swap an output's activation, or failing that add one after it."""
+    if last and id(layer := last.part.layer) in swappable(exam.model):
+        if head.activation and not layer.weights:
+            new = layers.Activation(activation, name=layer.name, dtype="float32")
+            edit.chains[id(layer)] = [new]
+            return True
+        if "activation" in _cloning.settings(layer):
+            edit.configs.setdefault(id(layer), {})["activation"] = activation
+            return True
+    must_undo = activation == "linear" or head.activation in ("sigmoid", "softmax")
+    if must_undo or not can_wrap(exam.model):
+        return False
+    name = _take_output_name(edit, exam, head, "probabilities")
+    edit.last[head.index] = [layers.Activation(activation, name=name, dtype="float32")]
     return True
 
 
@@ -137,7 +138,7 @@ def _scale_inputs(
     # Masking looks for zeros, which centring would hide.
     centre = not any(isinstance(part.layer, layers.Masking) for part in exam.probe.parts)
     tensors = getattr(exam.model, "inputs", None) if _cloning.is_rebuildable(exam.model) else None
-    for index, array in enumerate(readings.flat_inputs(exam.probe)):
+    for index, (name, array) in enumerate(readings.flat_inputs(exam.probe)):
         gaps = (
             has_gaps
             and array is not None
@@ -162,13 +163,13 @@ def _scale_inputs(
             filled = keras.ops.nan_to_num(values, nan=0.0, posinf=0.0, neginf=0.0)
             chain.append(keras.Model(values, filled, name=unique_name(exam, f"fill_gaps_{index}")))
             change = Change(
-                f"Standardised input {index} and filled its gaps with the mean",
+                f"Standardised {name} and filled its gaps with the mean",
                 "it holds NaN or infinite values",
             )
         else:
             scale = scales[index]
             reason = f"its size was {scale.peak:.3g} and its deviation {scale.spread:.3g}"
-            change = Change(f"Standardised input {index} with a Normalization layer", reason)
+            change = Change(f"Standardised {name} with a Normalization layer", reason)
         edit.first[index] = chain
         edit.changes.append(change)
 
