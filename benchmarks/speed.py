@@ -23,6 +23,7 @@ for backend in args.backends:
     for command in (
         ["-c", IMPORT_COST],
         [here / "step_cost.py"],
+        [here / "long_runs.py"],
         [here / "depth_speed.py", *data],
         [here / "diagnosis.py", *data, "--cases", *TIMED_CASES, "--applications", "ResNet50:224"],
     ):

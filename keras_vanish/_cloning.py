@@ -151,16 +151,20 @@ def _copy_input(tensor: keras.KerasTensor) -> keras.KerasTensor:
     )
 
 
+def _copy_metric(metric: Any) -> Any:
+    if not isinstance(metric, keras.Metric):
+        return metric
+    if _configs.is_users(type(metric)) or type(metric) is keras.metrics.MeanMetricWrapper:
+        return keras_internals.copy_attributes([metric], {})
+    return type(metric).from_config(metric.get_config())
+
+
 def compile_like(model: keras.Model, original: keras.Model, **changes: Any) -> None:
     """Compile with the original's arguments, sharing no optimizer or metric with it."""
     arguments = keras_internals.compile_arguments(original)
 
-    def fresh(metric: Any) -> Any:
-        is_object = isinstance(metric, keras.Metric)
-        return keras_internals.copy_attributes([metric], {}) if is_object else metric
-
     for name in ("metrics", "weighted_metrics"):
-        arguments[name] = tree.map_structure(fresh, arguments[name])
+        arguments[name] = tree.map_structure(_copy_metric, arguments[name])
     arguments["optimizer"] = _optimizers.copy(arguments["optimizer"] or original.optimizer)
     arguments.update(changes)
     spared = keras_internals.spared_from_decay(_optimizers.core(original.optimizer), original)

@@ -15,7 +15,8 @@ _HELPERS = (
 )  # fmt: skip
 
 
-def _is_users(item: Any) -> bool:
+def is_users(item: Any) -> bool:
+    """Say whether this is a class or another callable from outside Keras and this package."""
     module = getattr(item, "__module__", None) or ""
     return callable(item) and not module.startswith(("keras.", "keras_vanish."))
 
@@ -46,10 +47,8 @@ def by_reference(owners: list) -> Iterator[None]:
     named: dict[str, Any] = {"Reference": Reference}
     with ExitStack() as stack:
         for owner in owners:
-            helpers = {
-                k: v for k, v in vars(owner).items() if k.endswith(_HELPERS) and _is_users(v)
-            }
-            for item in filter(_is_users, [type(owner), *helpers.values()]):
+            helpers = {k: v for k, v in vars(owner).items() if k.endswith(_HELPERS) and is_users(v)}
+            for item in filter(is_users, [type(owner), *helpers.values()]):
                 definition = item if hasattr(item, "__name__") else type(item)
                 named[definition.__name__] = definition
             # Only Keras's own `get_config` is known to accept a stand-in.

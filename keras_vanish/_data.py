@@ -9,7 +9,7 @@ from typing import Any
 
 import keras
 import numpy as np
-from keras import tree
+from keras import ops, tree
 
 from keras_vanish import _checks
 
@@ -30,6 +30,11 @@ class Sample:
     def rows(self) -> int:
         return len(leaves(self.data)[0])
 
+    @property
+    def width(self) -> int:
+        """The number of input values in one row."""
+        return sum(array.size for array in leaves(self.data[0])) // self.rows
+
     def take(self, index: Any) -> tuple:
         return map_leaves(lambda array: array[index], self.data)
 
@@ -48,6 +53,21 @@ def leaves(structure: Any) -> list:
 
 def map_leaves(function: Any, *structures: Any) -> Any:
     return tree.map_structure(lambda *a: None if a[0] is None else function(*a), *structures)
+
+
+def to_numpy(structure: Any) -> Any:
+    def convert(tensor: Any) -> np.ndarray:
+        is_narrow = keras.backend.standardize_dtype(tensor.dtype) in ("bfloat16", "float16")
+        return ops.convert_to_numpy(ops.cast(tensor, "float32") if is_narrow else tensor)
+
+    return map_leaves(convert, structure)
+
+
+def to_tensors(structure: Any) -> Any:
+    def convert(array: np.ndarray) -> Any:
+        return ops.convert_to_tensor(array, "string" if array.dtype.kind in "OSU" else None)
+
+    return map_leaves(convert, structure)
 
 
 def is_dataset(x: Any) -> bool:
@@ -132,14 +152,14 @@ def _rows(array: Any, index: Any) -> np.ndarray:
         found = found.to_numpy("float64", na_value=np.nan) if found.isna().any(axis=None) else found
     elif hasattr(array, "tocsr"):
         found = array.tocsr()[index].toarray()
-    elif keras.ops.is_tensor(array) and not isinstance(index, slice):
-        found = keras.ops.convert_to_numpy(keras.ops.take(array, index, axis=0))
+    elif ops.is_tensor(array) and not isinstance(index, slice):
+        found = ops.convert_to_numpy(ops.take(array, index, axis=0))
     elif isinstance(array, np.ndarray) or isinstance(index, slice):
         found = array[index]
     else:
         # HDF5 and other lazy arrays need increasing indices, and some tensors take none.
         found = np.stack([np.asarray(array[int(row)]) for row in index])
-    found = keras.ops.convert_to_numpy(found) if keras.ops.is_tensor(found) else np.asarray(found)
+    found = ops.convert_to_numpy(found) if ops.is_tensor(found) else np.asarray(found)
     if found.dtype.kind == "O" and not isinstance(found.flat[0], str | bytes):
         found = found.astype("float64")
     if found.dtype.kind == "f":

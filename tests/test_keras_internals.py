@@ -42,7 +42,8 @@ def test_the_names_exist():
     assert not [
         n for key, names in NAMES.items() for n in names.split() if not hasattr(owners[key], n)
     ]
-    assert BACKEND != "jax" or hasattr(model, "_get_state_sharding_spec")
+    for name in ("_get_state_sharding_spec", "_make_function") if BACKEND == "jax" else ():
+        assert hasattr(model, name)
 
 
 @pytest.mark.any_backend

@@ -227,7 +227,10 @@ def test_a_text_model_keeps_its_adapted_vocabulary(mode):
 @pytest.mark.any_backend
 def test_bins_still_get_the_raw_value_of_an_input_that_is_standardised():
     x = {"price": np.linspace(4000, 6000, 300, dtype="f")[:, None]}
-    price, bins = keras.Input((1,), name="price"), layers.Discretization([5000.0], output_mode="one_hot")
+    price, bins = (
+        keras.Input((1,), name="price"),
+        layers.Discretization([5000.0], output_mode="one_hot"),
+    )
     joined = layers.Concatenate()([bins(price), price])
     model = keras.Model({"price": price}, layers.Dense(1, "sigmoid")(joined))
     model.compile("sgd", "binary_crossentropy")

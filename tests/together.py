@@ -1,24 +1,39 @@
-"""All the components in one fit. Run as a script, it is killed in the middle of an epoch."""
+"""Some or all of the components in one fit. Run as a script, it is killed in mid-epoch."""
 
 import os
 import signal
 import sys
+from types import SimpleNamespace
 
 import keras
 from helpers import fit, regression, two_layers
 
 import keras_vanish as kv
 
+COMPONENTS = ("noise", "monitor", "stopper", "pruning")
 
-def run(*extra, seed=None, data=None, **options):
-    """Return the model, the monitor and the stopper after a fit that the stopper ends."""
+
+def build(components=COMPONENTS, seed=None):
+    """Return a model and every callback, with those of `components` in `callbacks`."""
+    optimizer = keras.optimizers.Adam(0.01)
     model = two_layers(width=10)
-    model.compile(kv.optimizers.GradientNoise(keras.optimizers.Adam(0.01), seed=seed), "mse")
-    monitor = kv.callbacks.GradientMonitor(per_step=True)
-    stopper = kv.callbacks.PlateauStopping("loss", patience=4, min_delta=0.5, mode="max")
-    callbacks = (*extra, stopper, kv.callbacks.MagnitudePruning(0.5, end_epoch=3), monitor)
-    fit(model, data or regression(), *callbacks, epochs=20, **options)
-    return model, monitor, stopper
+    if "noise" in components:
+        optimizer = kv.optimizers.GradientNoise(optimizer, seed=seed)
+    model.compile(optimizer, "mse")
+    every = {
+        # A falling loss never improves in this mode, so the stopper ends each fit.
+        "stopper": kv.callbacks.PlateauStopping("loss", patience=4, min_delta=0.5, mode="max"),
+        "pruning": kv.callbacks.MagnitudePruning(0.5, end_epoch=3),
+        "monitor": kv.callbacks.GradientMonitor(per_step=True),
+    }
+    callbacks = [callback for name, callback in every.items() if name in components]
+    return SimpleNamespace(model=model, callbacks=callbacks, **every)
+
+
+def run(components=COMPONENTS, *extra, seed=None, data=None, **options):
+    built = build(components, seed)
+    fit(built.model, data or regression(), *extra, *built.callbacks, epochs=10, **options)
+    return built
 
 
 class Kill(keras.callbacks.Callback):
@@ -26,9 +41,9 @@ class Kill(keras.callbacks.Callback):
         self.epoch = epoch
 
     def on_train_batch_begin(self, batch, logs=None):
-        if (self.epoch, batch) == (5, 2):
+        if (self.epoch, batch) == (4, 2):
             os.kill(os.getpid(), signal.SIGKILL)
 
 
 if __name__ == "__main__":
-    run(keras.callbacks.BackupAndRestore(sys.argv[1]), Kill())
+    run(sys.argv[2:], keras.callbacks.BackupAndRestore(sys.argv[1]), Kill())

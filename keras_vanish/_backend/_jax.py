@@ -74,7 +74,12 @@ def make_train_function(model: keras.Model, step: Callable, cells: Callable) -> 
     def make_twin(state: tuple) -> Callable:
         # In mid-fit the variables are empty, so their layout is read from the state.
         shardings = partial(jax.tree.map, lambda array: array.sharding, state)
-        with replaced(model, "_get_state_sharding_spec", shardings):
+        # In NNX mode Keras would take `train_step` from the model's class.
+        ours = intercepted(model, "_make_function", lambda f, _, **kw: f(step_with_cells, **kw))
+        with (
+            replaced(model, "_get_state_sharding_spec", shardings),
+            ours if keras.config.is_nnx_enabled() else nullcontext(),
+        ):
             return keras_internals.train_function_for(model, step_with_cells)
 
     twin = None
@@ -179,9 +184,8 @@ def _unfused(always: Any, compute: Callable) -> Any:
     """Keep XLA from merging `compute` with other work. On the CPU only a conditional does that."""
     if jax.default_backend() != "cpu":
         return jax.lax.optimization_barrier(compute())
-    compute = jax.jit(compute)
-    zeros = partial(jax.tree.map, jnp.zeros_like, compute.eval_shape())
-    return jax.lax.cond(always, compute, zeros)
+    traced = jax.jit(compute)
+    return jax.lax.cond(always, traced, partial(jax.tree.map, jnp.zeros_like, traced.eval_shape()))
 
 
 def apply_layers(step: Callable, x: Any, weights: tuple, recompute: bool) -> Any:

@@ -132,8 +132,8 @@ _NUMPY_LIKE = SimpleNamespace(
 
 @_xla
 def _fused_noise(stddev: Any, key: Any, step: Any, size: int) -> Any:
-    words = (tf.cast(value, "uint32") for value in (key, step))
-    return stddev * gaussian.standard_normal(_NUMPY_LIKE, *words, size)
+    key, step = tf.cast(key, "uint32"), tf.cast(step, "uint32")
+    return stddev * gaussian.standard_normal(_NUMPY_LIKE, key, step, size)
 
 
 def add_noise(grads: list, shapes: list[tuple], stddev: Any, key: Any, step: Any) -> list:

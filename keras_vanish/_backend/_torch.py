@@ -43,6 +43,8 @@ def make_train_function(model: keras.Model, step: Callable, cells: Callable) -> 
     return keras_internals.train_function_for(model, step)
 
 
+# Under `jit_compile=True`, torch would break its graph at every line of this and of `add_noise`.
+@torch.compiler.disable
 @torch.no_grad()
 def group_norms(grads: list, groups: list[np.ndarray], count: int, scale: Any, dtype: str) -> Any:
     sums, order = norm_blocks.sum_by_block(grads, groups, torch.stack, _sums_of_squares, 2**18)
@@ -61,6 +63,7 @@ def _sums_of_squares(block: Any, rows: int) -> Any:
     return torch.linalg.vector_norm(block.reshape(rows, -1).cpu(), dim=1, dtype=torch.float64) ** 2
 
 
+@torch.compiler.disable
 @torch.no_grad()
 def add_noise(grads: list, shapes: list[tuple], stddev: Any, key: Any, step: Any) -> list:
     # The CPU generator reads 32 bits of its seed. An odd stride gives every step its own.

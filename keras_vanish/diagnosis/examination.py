@@ -7,9 +7,10 @@ import keras
 import numpy as np
 
 from keras_vanish import _checks, _cloning, _data, _optimizers, _seeds
+from keras_vanish._data import to_numpy, to_tensors
 from keras_vanish.diagnosis import flow_rules, heads, rate_rule, readings, scale_rules, trial
 from keras_vanish.diagnosis.evidence import Evidence, Progress
-from keras_vanish.diagnosis.probe import Probe, to_numpy, to_tensors
+from keras_vanish.diagnosis.probe import Probe
 from keras_vanish.diagnosis.report import Finding, Report, some_names
 
 _LOOK_ROWS, _LOOK_VALUES = 128, 2**20
@@ -135,8 +136,7 @@ class Examination:
 
     def _rows_to_look_at(self) -> int:
         sample = self.probe.sample
-        width = sum(array.size // sample.rows for array in _data.leaves(sample.data[0]))
-        rows = self._fixed_batch_size() or min(_LOOK_ROWS, max(8, _LOOK_VALUES // width))
+        rows = self._fixed_batch_size() or min(_LOOK_ROWS, max(8, _LOOK_VALUES // sample.width))
         return min(rows, sample.rows)
 
     def _fixed_batch_size(self) -> int | None:

@@ -11,22 +11,8 @@ from keras import ops, tree
 
 from keras_vanish import _backend, _data, _structure
 from keras_vanish._backend import keras_internals
+from keras_vanish._data import to_numpy, to_tensors
 from keras_vanish.diagnosis.tracer import Tracer, Visit
-
-
-def to_numpy(structure: Any) -> Any:
-    def convert(tensor: Any) -> np.ndarray:
-        is_narrow = keras.backend.standardize_dtype(tensor.dtype) in ("bfloat16", "float16")
-        return ops.convert_to_numpy(ops.cast(tensor, "float32") if is_narrow else tensor)
-
-    return _data.map_leaves(convert, structure)
-
-
-def to_tensors(structure: Any) -> Any:
-    def convert(array: np.ndarray) -> Any:
-        return ops.convert_to_tensor(array, "string" if array.dtype.kind in "OSU" else None)
-
-    return _data.map_leaves(convert, structure)
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,11 @@ import numpy as np
 from keras import layers, tree
 
 from keras_vanish import _structure
+from keras_vanish._data import to_numpy
 from keras_vanish.diagnosis import tracer
 from keras_vanish.diagnosis.evidence import Signal
 from keras_vanish.diagnosis.heads import Head, per_output
-from keras_vanish.diagnosis.probe import Look, Probe, to_numpy
+from keras_vanish.diagnosis.probe import Look, Probe
 from keras_vanish.diagnosis.scale_rules import Scale
 from keras_vanish.layers import DeepStack
 

@@ -9,8 +9,9 @@ import numpy as np
 from keras import ops
 
 from keras_vanish import _backend, _optimizers, _structure
+from keras_vanish._data import to_numpy, to_tensors
 from keras_vanish.diagnosis.evidence import Progress
-from keras_vanish.diagnosis.probe import Look, Probe, to_numpy, to_tensors
+from keras_vanish.diagnosis.probe import Look, Probe
 
 MAX_STEPS = 300
 # Fewer steps than this cannot tell a stall from a slow start.

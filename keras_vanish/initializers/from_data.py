@@ -58,9 +58,8 @@ def lsuv(model: keras.Model, x: Any, seed: int | None = None, center: bool = Fal
 
 def rescale(model: keras.Model, sample: _data.Sample, seed: int, center: bool) -> None:
     """Run LSUV in one forward pass: each layer is mended as the data reaches it."""
-    width = sum(array[0].size for array in _data.leaves(sample.data[0]))
-    x = sample.take(slice(min(_ROWS, max(16, _MAX_VALUES // width))))[0]
-    x = _data.map_leaves(ops.convert_to_tensor, x)
+    rows = min(_ROWS, max(16, _MAX_VALUES // sample.width))
+    x = _data.to_tensors(sample.take(slice(rows))[0])
     if not all(layer.built for layer in keras_internals.all_layers(model)):
         model(x)
     chosen = [

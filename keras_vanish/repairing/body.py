@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import keras
@@ -10,15 +9,15 @@ from keras import layers
 
 from keras_vanish import _cloning, _optimizers, _structure
 from keras_vanish._backend import keras_internals
-from keras_vanish.diagnosis import readings
 from keras_vanish.diagnosis.examination import Examination
-from keras_vanish.diagnosis.tracer import Visit, activation_of
+from keras_vanish.diagnosis.tracer import activation_of
 from keras_vanish.initializers import for_activation, tailored_slope
 from keras_vanish.initializers.from_data import LINEAR_LAYERS
 from keras_vanish.layers import DeepStack
 from keras_vanish.repairing import step_size
-from keras_vanish.repairing.edit import Edit, is_frozen, swappable, unique_name
+from keras_vanish.repairing.edit import Edit, is_frozen, unique_name
 from keras_vanish.repairing.result import Change
+from keras_vanish.repairing.units import Unit, find_units, swappable_hidden
 
 _SATURATING = ("hard_sigmoid", "sigmoid", "softmax", "softplus", "softsign", "tanh")
 _FLOW = {
@@ -31,19 +30,6 @@ _FLOW = {
 _DEEP = 12
 
 
-@dataclass
-class _Unit:
-    """A linear layer, with the norm layers and the activation that follow it."""
-
-    linear: Visit
-    norms: list[Visit]
-    activator: Visit | None
-
-    @property
-    def activation(self) -> str:
-        return (self.activator and activation_of(self.activator.part.layer)) or "linear"
-
-
 def reason(exam: Examination) -> str:
     """Say what is wrong with the flow of gradients, if anything."""
     return next((_FLOW[f.kind] for f in exam.report.findings if f.kind in _FLOW), "")
@@ -52,8 +38,8 @@ def reason(exam: Examination) -> str:
 def ladder(exam: Examination, is_slow: bool) -> Iterator[Edit]:
     """Yield ever larger edits for a model whose gradients do not flow, or that `is_slow`."""
     findings = [finding for finding in exam.report.findings if finding.kind in _FLOW]
-    why, units = reason(exam), _units(exam)
-    hidden = _swappable_hidden(exam, units)
+    why, units = reason(exam), find_units(exam)
+    hidden = swappable_hidden(exam, units)
     activations = {id(unit.linear.part.layer): unit.activation for unit in units}
     if not findings:
         if is_slow and (edit := _rectify(exam, hidden, activations, "it still learned slowly")):
@@ -82,43 +68,6 @@ def ladder(exam: Examination, is_slow: bool) -> Iterator[Edit]:
     if len(hidden) >= 2:
         yield _tailor(exam, hidden, activations, why, skips=False)
         yield _tailor(exam, hidden, activations, why, skips=True)
-
-
-def _units(exam: Examination) -> list[_Unit]:
-    followers = {id(visit.source): visit for visit in reversed(exam.look.visits.values())}
-    units = []
-    for visit in exam.look.visits.values():
-        if isinstance(visit.part.layer, LINEAR_LAYERS):
-            unit, step = _Unit(visit, [], None), visit
-            while True:
-                is_nonlinear = activation_of(step.part.layer) not in ("linear", None)
-                if unit.activator is None and is_nonlinear:
-                    unit.activator = step
-                following = followers.get(id(step))
-                if following is None or _structure.kernels(following.part):
-                    break
-                step = following
-                unit.norms += [step] * isinstance(step.part.layer, readings.NORMS)
-                if isinstance(step.part.layer, layers.Multiply):
-                    # A sigmoid that gates another signal must stay a sigmoid.
-                    unit.activator = None
-                    break
-            units.append(unit)
-    return units
-
-
-def _swappable_hidden(exam: Examination, units: list[_Unit]) -> list[_Unit]:
-    in_graph = swappable(exam.model)
-    outputs = {visit.maker().part.name for visit in exam.look.output_makers if visit}
-    read = {visit.source.maker().part.name for visit in exam.look.visits.values() if visit.source}
-    return [
-        unit
-        for unit in units
-        if unit.activator
-        and unit.activator.part.name in read - outputs
-        and {id(unit.linear.part.layer), id(unit.activator.part.layer)} <= in_graph
-        and not any(is_frozen(visit.part) for visit in (unit.linear, *unit.norms))
-    ]
 
 
 def _blamed(exam: Examination, names: list[str], parts: list) -> list:
@@ -176,7 +125,7 @@ def _renew_rest(exam: Examination, edit: Edit, activations: dict[int, str], chan
 
 
 def _rectify(
-    exam: Examination, hidden: list[_Unit], activations: dict[int, str], reason: str
+    exam: Examination, hidden: list[Unit], activations: dict[int, str], reason: str
 ) -> Edit | None:
     edit, old = Edit(), set()
     for unit in hidden:
@@ -193,7 +142,7 @@ def _rectify(
 
 
 def _tailor(
-    exam: Examination, hidden: list[_Unit], activations: dict[int, str], reason: str, skips: bool
+    exam: Examination, hidden: list[Unit], activations: dict[int, str], reason: str, skips: bool
 ) -> Edit:
     """Give a deep chain orthogonal kernels and a leaky ReLU solved for its depth."""
     edit, slope = Edit(), 0.0 if skips else round(max(tailored_slope(len(hidden), 0.5), 0.1), 4)

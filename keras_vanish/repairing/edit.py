@@ -7,8 +7,8 @@ import keras
 
 from keras_vanish import _cloning, _data, _structure
 from keras_vanish._backend import keras_internals
+from keras_vanish._data import to_tensors
 from keras_vanish.diagnosis.examination import Examination
-from keras_vanish.diagnosis.probe import to_tensors
 from keras_vanish.repairing.result import Change
 
 
