@@ -5,7 +5,7 @@ from keras_vanish.comparing import compare
 from keras_vanish.diagnosis import diagnose
 from keras_vanish.repairing import repair
 
-__version__ = "0.1.0"
+__version__ = "0.1.1"
 __all__ = [
     "callbacks",
     "compare",
