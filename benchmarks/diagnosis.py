@@ -44,15 +44,20 @@ def fixed_threshold(monitor):
     return bool(history.records) and np.any(history.first_step / np.sqrt(history.sizes) < 1e-7)
 
 
+def timed(function, *arguments):
+    started = time.perf_counter()
+    return function(*arguments), time.perf_counter() - started
+
+
 def measure(case, seed, tally):
     keras.utils.clear_session()
     keras.utils.set_random_seed(seed)
     data, model = case.data(), case.build(**(case.fault or {}))
     if case.pretrain:
         score(model, data, 3 * case.epochs)
-    started = time.perf_counter()
-    result = kv.repair(model, *split(data)[0])
-    seconds, kinds = time.perf_counter() - started, [f.kind for f in result.before.findings]
+    report, diagnose_seconds = timed(kv.diagnose, model, *split(data)[0])
+    result, repair_seconds = timed(kv.repair, model, *split(data)[0])
+    kinds = [finding.kind for finding in report.findings]
     monitor = kv.callbacks.GradientMonitor(verbose=0)
     written = score(model, data, case.epochs, [monitor])
     sound = sound_score(case, seed) if case.fault is not None else written
@@ -69,7 +74,8 @@ def measure(case, seed, tally):
     tally[label, "repair reaches the sound twin"] += repaired >= sound - 0.05
     tally[label, "repair changes it"] += bool(result.changes)
     scores = (f"{value:.2f}" for value in (written, sound, repaired))
-    common.row(case.name, label, " ".join(kinds), " ".join(seen), *scores, f"{seconds:.1f}")
+    seconds = f"{diagnose_seconds:.1f} / {repair_seconds:.1f}"
+    common.row(case.name, label, " ".join(kinds), " ".join(seen), *scores, seconds)
 
 
 def sound_score(case, seed, known={}):  # noqa: B006 (a cache)
@@ -93,10 +99,9 @@ def applications(names):
         x = keras.ops.convert_to_numpy(keras.ops.image.resize(x[:128, :, :, None], shape[:2]))
         # These families scale 0 to 255 themselves.
         x = np.repeat(x, 3, -1) * (255 if name.startswith(("Eff", "Conv", "MobileNetV3")) else 1)
-        started = time.perf_counter()
-        report = kv.diagnose(model, x, y[:128])
+        report, seconds = timed(kv.diagnose, model, x, y[:128])
         kinds = " ".join(finding.kind for finding in report.findings)
-        common.row(f"{name} at {shape[0]}", kinds, f"{time.perf_counter() - started:.0f}")
+        common.row(f"{name} at {shape[0]}", kinds, f"{seconds:.0f}")
 
 
 def main():
@@ -108,7 +113,8 @@ def main():
     args = parser.parse_args()
     cases.MNIST_PATH, tally = args.data, Counter()
     warnings.simplefilter("ignore")
-    common.header("case", "label", "diagnose", "monitor", "as written", "sound", "repaired", "s")
+    scores = ("as written", "sound", "repaired")
+    common.header("case", "label", "diagnose", "monitor", *scores, "diagnose / repair, s")
     for case in cases.CASES:
         if args.cases is None or case.name in args.cases:
             measure(case, args.seed, tally)

@@ -106,7 +106,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", default=list(MODELS), choices=list(MODELS))
     parser.add_argument("--variants", nargs="+", default=variants, choices=variants)
-    parser.add_argument("--rounds", type=int, default=14)
+    parser.add_argument("--rounds", type=int, default=10)
     parser.add_argument("--starts", type=int, default=3)
     args = parser.parse_args()
     common.header(keras.backend.backend(), "plain", *args.variants)

@@ -155,6 +155,19 @@ class WarmUp(keras.optimizers.schedules.LearningRateSchedule):
         return 0.01 * ops.minimum(ops.cast(step, "float32") / 20, 1.0)
 
 
+class Clip(keras.constraints.Constraint):
+    def __init__(self, limit):
+        self.limit = limit
+
+    def __call__(self, weight):
+        return ops.clip(weight, -self.limit, self.limit)
+
+
+class Penalty(keras.regularizers.Regularizer):
+    def __call__(self, weight):
+        return 1e-6 * ops.sum(ops.square(weight))
+
+
 class Counter(keras.metrics.Sum):
     def __init__(self, amount):
         super().__init__(name="counter")
@@ -176,8 +189,8 @@ class Jitter(keras.Layer):
 def test_user_code_that_keras_cannot_save_is_carried_over():
     helpers = {
         "activation": lambda z: ops.tanh(z),
-        "kernel_constraint": lambda w: ops.clip(w, -1, 1),
-        "kernel_regularizer": lambda w: 1e-6 * ops.sum(ops.square(w)),
+        "kernel_constraint": Clip(1.0),
+        "kernel_regularizer": Penalty(),
     }
     hidden, jitter = layers.Dense(24, name="hidden", **helpers), Jitter()
     model = keras.Sequential([keras.Input((64,)), hidden, jitter, layers.Dense(10, "relu")])
@@ -227,11 +240,8 @@ def test_a_text_model_keeps_its_adapted_vocabulary(mode):
 @pytest.mark.any_backend
 def test_bins_still_get_the_raw_value_of_an_input_that_is_standardised():
     x = {"price": np.linspace(4000, 6000, 300, dtype="f")[:, None]}
-    price, bins = (
-        keras.Input((1,), name="price"),
-        layers.Discretization([5000.0], output_mode="one_hot"),
-    )
-    joined = layers.Concatenate()([bins(price), price])
+    price, bins = keras.Input((1,), name="price"), layers.Discretization([5000.0])
+    joined = layers.Concatenate()([ops.cast(bins(price), "float32"), price])
     model = keras.Model({"price": price}, layers.Dense(1, "sigmoid")(joined))
     model.compile("sgd", "binary_crossentropy")
     result = kv.repair(model, x, x["price"] > 5000, seed=0)
