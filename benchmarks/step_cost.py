@@ -93,7 +93,7 @@ def setup(model_name, variant):
 
 def data(model_name):
     random, rows = np.random.default_rng(0), 64 * MODELS[model_name][1]
-    if model_name in ("lstm", "embedding"):
+    if model_name in ("lstm", "attention", "embedding"):
         x = random.integers(5000, size=(rows, 40), dtype="int32")
     else:
         x = random.standard_normal((rows, 28, 28, 1) if model_name == "cnn" else (rows, 784), "f")
