@@ -1,4 +1,4 @@
-"""Run every timing on every backend. Give it an idle machine and about half an hour."""
+"""Run every timing on every backend. Give it an idle machine and about an hour and a half."""
 
 import argparse
 import os

@@ -150,8 +150,8 @@ def _sums_of_squares(block: Any, rows: int) -> Any:
     if block.size <= norm_blocks.LARGE or block.dtype != "float32":
         return sums(block.reshape(rows, -1).astype("float64"))
     # Out in the open, XLA shares the squares with Adam's, and so has to store them.
-    always = jax.lax.bitcast_convert_type(block.ravel()[0], "uint32") | 1 != 0
-    return _unfused(always, checked)
+    always = (jax.lax.bitcast_convert_type(block.ravel()[0], "uint32") | 1) != 0
+    return _unfused(always, checked, lambda: jnp.zeros(rows, "float64"))
 
 
 def add_noise(grads: list, shapes: list[tuple], stddev: Any, key: Any, step: Any) -> list:
@@ -162,7 +162,7 @@ def add_noise(grads: list, shapes: list[tuple], stddev: Any, key: Any, step: Any
         words = (key.astype("uint32"), step.astype("uint32"))
         return stddev * gaussian.standard_normal(jnp, *words, size)
 
-    noise = _unfused(always, draw).ravel()
+    noise = _unfused(always, draw, lambda: jnp.zeros(gaussian.shape_for(size), "float32"))
     noisy, offset = [], jnp.uint32(0)
     for grad in grads:
         grad, offset = _add_slice(always, grad, noise, offset)
@@ -174,18 +174,18 @@ def add_noise(grads: list, shapes: list[tuple], stddev: Any, key: Any, step: Any
 def _add_slice(always: Any, grad: Any, noise: Any, offset: Any) -> tuple:
     # With the offset as data, gradients of one shape share one compiled kernel.
     def add() -> tuple:
-        part = jax.lax.dynamic_slice(noise, (offset,), (grad.size,))
+        part = jax.lax.dynamic_slice(noise.ravel(), (offset,), (grad.size,))
         return grad + part.reshape(grad.shape).astype(grad.dtype), offset + grad.size
 
-    return _unfused(always, add)
+    # Because the unused branch returns `grad`, XLA adds in place.
+    return _unfused(always, add, lambda: (grad, offset))
 
 
-def _unfused(always: Any, compute: Callable) -> Any:
+def _unfused(always: Any, compute: Callable, unused: Callable) -> Any:
     """Keep XLA from merging `compute` with other work. On the CPU only a conditional does that."""
-    if jax.default_backend() != "cpu":
-        return jax.lax.optimization_barrier(compute())
-    traced = jax.jit(compute)
-    return jax.lax.cond(always, traced, partial(jax.tree.map, jnp.zeros_like, traced.eval_shape()))
+    if jax.default_backend() == "cpu":
+        return jax.lax.cond(always, compute, unused)
+    return jax.lax.optimization_barrier(compute())
 
 
 def apply_layers(step: Callable, x: Any, weights: tuple, recompute: bool) -> Any:

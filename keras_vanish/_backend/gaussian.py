@@ -47,10 +47,15 @@ def box_muller(xp: Any, radius_bits: Any, angle_bits: Any) -> Any:
     return xp.sqrt(-2.0 * xp.log(uniform(radius_bits))) * series * angle
 
 
-def standard_normal(xp: Any, key: Any, step: Any, size: int) -> Any:
-    """Return the stream for `step` as rows, with at least `size` entries. `key` is two uint32s."""
+def shape_for(size: int) -> tuple[int, int]:
+    """Return the shape in which at least `size` values are drawn."""
     # XLA deals the first axis out to its threads. If that is also the last axis and the shares
     # are uneven, it stops vectorising and takes eight times as long.
-    starts, offsets = (xp.astype(xp.arange(n), "uint32") for n in (math.ceil(size / _ROW), _ROW))
-    indices = starts[:, None] * np.uint32(_ROW) + offsets
+    return math.ceil(size / _ROW), _ROW
+
+
+def standard_normal(xp: Any, key: Any, step: Any, size: int) -> Any:
+    """Return the start of the stream for `step`, in `shape_for(size)`. `key` is two uint32s."""
+    rows, columns = (xp.astype(xp.arange(side), "uint32") for side in shape_for(size))
+    indices = rows[:, None] * np.uint32(_ROW) + columns
     return box_muller(xp, *threefry(xp, (key[0], key[1]), (indices, step)))
