@@ -165,7 +165,8 @@ def compile_like(model: keras.Model, original: keras.Model, **changes: Any) -> N
 
     for name in ("metrics", "weighted_metrics"):
         arguments[name] = tree.map_structure(_copy_metric, arguments[name])
-    arguments["optimizer"] = _optimizers.copy(arguments["optimizer"] or original.optimizer)
+    if "optimizer" not in changes:
+        arguments["optimizer"] = _optimizers.copy(arguments["optimizer"] or original.optimizer)
     arguments.update(changes)
     spared = keras_internals.spared_from_decay(_optimizers.core(original.optimizer), original)
     # A copy keeps the names of a weight and of its layer, but may nest them differently.

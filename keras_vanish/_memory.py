@@ -1,23 +1,47 @@
-"""Refuse a network that could never be trained on this machine, before building it."""
+"""Refuse a network that could never fit in memory, before building it."""
+
+import contextlib
+from pathlib import Path
 
 from keras_vanish import _checks
 
-# A weight, its starting value, its gradient and Adam's two moments, in float32.
-_BYTES_PER_WEIGHT = 20
+# Measured peaks: while training with Adam, and while a stack's kernels are drawn or loaded.
+TRAINING_BYTES, HOLDING_BYTES = 32, 12
 # One stored float32 activation for each unit and each of a batch's 32 samples.
 _BYTES_PER_UNIT = 4 * 32
+_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
-def check_size(depth: int, width: object, weights: int, units: int) -> None:
+def check_size(
+    sizes: dict[str, object], weights: int, units: int = 0, bytes_per_weight: int = TRAINING_BYTES
+) -> None:
+    """`sizes` are the arguments that set the size, the likeliest culprit first."""
+    needed, limit = weights * bytes_per_weight + units * _BYTES_PER_UNIT, memory_limit()
+    if needed > limit:
+        (name, value), *others = sizes.items()
+        setting = ", ".join(f"{key}={other}" for key, other in others)
+        raise _checks.refusal(
+            name,
+            f"small enough for the {limit / 1e9:,.1f} GB of memory that this process may use",
+            value,
+            f"With {setting}, its {weights:,} weights and their activations would need about "
+            f"{needed / 1e9:,.1f} GB. Lower one of these.",
+        )
+
+
+def memory_limit() -> int:
+    """Return the machine's memory, or the container's limit. psutil sees only the first."""
     import psutil
 
-    needed = weights * _BYTES_PER_WEIGHT + units * _BYTES_PER_UNIT
-    available = psutil.virtual_memory().total
-    if needed > available:
-        raise _checks.refusal(
-            "depth",
-            f"small enough to train in this machine's {available / 1e9:,.0f} GB of memory",
-            depth,
-            f"With width={width}, its {weights:,} weights would need about "
-            f"{needed / 1e9:,.0f} GB. Lower `depth` or `width`.",
-        )
+    folders = {Path()}
+    with contextlib.suppress(OSError):
+        for line in _OWN_CGROUPS.read_text().splitlines():
+            group = Path(line.split(":", 2)[-1].lstrip("/"))
+            folders |= {group, *group.parents}
+    limits = [psutil.virtual_memory().total]
+    for folder in folders:
+        # The two versions of control groups. A missing file or the word "max" means no limit.
+        for path in (folder / "memory.max", "memory" / folder / "memory.limit_in_bytes"):
+            with contextlib.suppress(OSError, ValueError):
+                limits.append(int((_CGROUPS / path).read_text()))
+    return min(limits)

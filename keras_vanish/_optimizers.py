@@ -24,6 +24,17 @@ def core(optimizer: keras.Optimizer) -> keras.Optimizer:
     return _nested(optimizer)[-1]
 
 
+def moving_averages(optimizer: keras.Optimizer | None) -> dict[int, keras.Variable]:
+    """Return, by the `id` of each weight, the average that `use_ema` keeps of it."""
+    pairs = map(keras_internals.moving_averages, _nested(optimizer) if optimizer else [])
+    return {id(weight): average for found in pairs for weight, average in found}
+
+
+def scales_loss(optimizer: keras.Optimizer | None) -> bool:
+    """Say whether it skips a step that overflows, so that an infinite loss is no disaster."""
+    return isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
+
+
 def _family(optimizer: keras.Optimizer) -> str:
     """Name the Keras optimizer that this one is, or that a user's own derives from."""
     classes = type(core(optimizer)).__mro__

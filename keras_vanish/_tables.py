@@ -4,12 +4,19 @@ import csv
 import html
 import io
 import os
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 MAX_ROWS = 40
+
+
+def printable(text: str) -> str:
+    """Escape the characters that stdout cannot encode, such as a Greek name under cp1252."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def spread(count: int, limit: int, keep: Iterable[int] = ()) -> list[int]:
@@ -36,15 +43,16 @@ def _cell(value: Any) -> str:
 def as_text(header: Sequence[str], rows: Iterable[Sequence], caption: str = "") -> str:
     from rich import box, console, table
 
-    grid = table.Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    ascii_rule = box.Box("    \n    \n -- \n" + "    \n" * 5, ascii=True)
+    grid = table.Table(box=ascii_rule, show_edge=False, pad_edge=False)
     for position, title in enumerate(header):
         grid.add_column(title, justify="right" if position else "left", overflow="fold")
     for row in rows:
-        grid.add_row(*map(_cell, row))
+        grid.add_row(*(printable(_cell(value)) for value in row))
     out = io.StringIO()
     options: dict[str, Any] = {"markup": False, "emoji": False, "force_jupyter": False}
     console.Console(file=out, width=120, color_system=None, **options).print(grid)
-    return (out.getvalue() + caption).rstrip()
+    return printable(out.getvalue() + caption).rstrip()
 
 
 def as_html(header: Sequence[str], rows: Iterable[Sequence], caption: str = "") -> str:

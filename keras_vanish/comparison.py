@@ -15,7 +15,7 @@ _COLUMNS = ("variant", "best", "mean", "spread", "seconds", "runs", "diverged")
 
 @dataclass(frozen=True)
 class Run:
-    """One variant at one seed. `curve` is the monitored metric in each epoch."""
+    """One variant at one seed. `curve` is the monitored metric after each of `epochs`."""
 
     seed: int
     curve: list[float]
@@ -23,6 +23,7 @@ class Run:
     seconds: float
     history: dict[str, list[float]]
     gradients: GradientHistory
+    epochs: list[int] | None = None
 
 
 @dataclass(repr=False)
@@ -33,12 +34,14 @@ class Comparison:
         monitor: The metric compared.
         runs: For each variant's name, its runs.
         interrupted: True if Ctrl-C ended the comparison early.
+        errors: For each variant that raised an error, that error. Its later seeds were not run.
     """
 
     monitor: str
     higher_is_better: bool = False
     runs: dict[str, list[Run]] = field(default_factory=dict)
     interrupted: bool = False
+    errors: dict[str, Exception] = field(default_factory=dict)
 
     @property
     def table(self) -> list[dict[str, Any]]:
@@ -62,7 +65,13 @@ class Comparison:
         return [list(row.values()) for row in self.table]
 
     def _caption(self) -> str:
-        return f"{self.monitor} after the last epoch" + ", interrupted" * self.interrupted
+        title = f"{self.monitor} after the last epoch" + (
+            ", interrupted" if self.interrupted else ""
+        )
+        return "\n".join([title, *(f"{name} failed: {e!r}" for name, e in self.errors.items())])
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"errors": {}, **state})  # Pickles from 0.1.1 have no errors.
 
     def __repr__(self) -> str:
         return _tables.as_text(_COLUMNS, self._rows(), self._caption())

@@ -70,7 +70,8 @@ def comparison(comparison: Any, ax: Any) -> np.ndarray:
         values = np.ma.masked_all((len(runs), longest))
         for row, run in zip(values, runs):
             row[: len(run.curve)] = np.ma.masked_invalid(run.curve)
-        epochs = np.arange(1, longest + 1)
+        known = max((run.epochs or [] for run in runs), key=len)
+        epochs = np.array(known or range(longest)) + 1
         (line,) = curves.plot(epochs, values.mean(0), marker=".", label=name)
         handles.append(line)
         colour = line.get_color()

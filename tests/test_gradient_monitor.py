@@ -98,8 +98,9 @@ def test_norms_survive_at_the_ends_of_float32(scale, width):
     np.testing.assert_allclose(monitor.history.norms[0], expected, rtol=1e-4)
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_norms_of_any_mix_of_shapes_and_scales(seed):
+@pytest.mark.parametrize(("seed", "on_cpu"), [(0, True), (1, True), (2, False)])
+def test_norms_of_any_mix_of_shapes_and_scales(seed, on_cpu, monkeypatch):
+    monkeypatch.setattr(_backend._active, "on_cpu", lambda: on_cpu)
     random = np.random.default_rng(seed)
     shapes = [*[(64, 64)] * 9, (), (), (7,), (201, 301), (40_001,), (3, 200, 200), (5, 3)]
     groups = [random.integers(99, size=1, dtype="int32") for _ in shapes]

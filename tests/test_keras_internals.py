@@ -16,9 +16,12 @@ NAMES = {
     "_trainable_variables _var_key _exclude_from_weight_decay _exclude_from_weight_decay_pattern",
     "variable": "_constraint",
     "layer": "_build_shapes_dict _flatten_layers _inbound_nodes _layers _metrics "
-    "_non_trainable_variables _outbound_nodes",
-    "model": "_call_has_training_arg _compile_config _compile_loss _compile_metrics _compute_loss",
-    "graph": "_inputs_struct _loss_tracker _run_through_graph",
+    "_non_trainable_variables _outbound_nodes _get_call_context",
+    "model": "_call_has_training_arg _compile_config _compile_loss _compile_metrics _compute_loss "
+    "_initial_epoch _should_eval",
+    "tensor": "_keras_history",
+    "swap": "_ema_weights_in_model",
+    "graph": "_inputs_struct _outputs_struct _loss_tracker _run_through_graph",
     "loss": "_user_loss _user_loss_weights output_names",
     "metric": "_direction",
     "lambda": "_output_shape",
@@ -38,6 +41,8 @@ def test_the_names_exist():
         "loss": model._compile_loss,
         "lambda": keras.layers.Lambda(abs),
         "metric": keras.metrics.AUC(),
+        "tensor": model.outputs[0],
+        "swap": keras.callbacks.SwapEMAWeights(),
     }
     assert not [
         n for key, names in NAMES.items() for n in names.split() if not hasattr(owners[key], n)
@@ -57,13 +62,14 @@ def test_the_list_is_complete():
 def test_a_callback_can_see_the_arguments_of_fit():
     model, seen = two_layers(), {}
     spy = keras.callbacks.LambdaCallback(
-        on_train_begin=lambda logs: seen.update(keras_internals.fit_arguments(model))
+        on_train_begin=lambda logs: seen.update(keras_internals.fit_locals(model))
     )
     fit(
         model, regression(), spy, epochs=3, initial_epoch=2, validation_split=0.5, validation_freq=7
     )
     assert spy in seen["callbacks"].callbacks and len(seen["validation_data"][0]) == 16
     assert (seen["initial_epoch"], seen["validation_freq"]) == (2, 7)
+    assert (seen["epochs"], seen["epoch_iterator"].num_batches) == (3, 2)
 
 
 @pytest.mark.any_backend

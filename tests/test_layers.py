@@ -15,14 +15,14 @@ def kinds(stack):
 
 
 @pytest.mark.parametrize(
-    ("position", "order"), [("before", "DBAD"), ("after", "DABD"), (None, "DAD")]
+    ("position", "order"), [("before", "DBAD"), ("after", "DABD"), ("auto", "DLAD"), (None, "DAD")]
 )
 def test_dense_block_order(position, order):
     assert kinds(DenseBlock(4, normalization=position, dropout=0.1).stack) == order
 
 
 def test_dense_block_normalises_in_training_only():
-    block = DenseBlock(4, "linear")
+    block = DenseBlock(4, "linear", normalization="before")
     plain = numpy(block(X))
     np.testing.assert_allclose(plain, X @ block.get_weights()[0] / 1.001**0.5, atol=1e-5)
     np.testing.assert_allclose(numpy(block(X, training=True)).var(0), 1, atol=0.01)

@@ -111,6 +111,43 @@ def test_data_of_unknown_length():
     assert zeros(model) == [0.5, 0.5]
 
 
+@pytest.mark.parametrize("case", ["generator", "to the last step", "averaged"])
+@pytest.mark.filterwarnings("ignore:Your input ran out")
+def test_the_last_validation_score_is_that_of_the_model_that_the_user_gets(case):
+    model, held_out = two_layers(Adam(0.05, use_ema=case == "averaged"), width=10), regression(8)
+    callbacks = [MagnitudePruning(0.8, end_epoch=2 if case == "to the last step" else None)]
+    if case == "averaged":
+        callbacks.insert(0, keras.callbacks.SwapEMAWeights())
+    data = ((held_out for _ in range(9)),) if case == "generator" else regression()
+    options = {"batch_size": None, "epochs": 1} if case == "generator" else {"epochs": 2}
+    logs = fit(model, data, *callbacks, validation_data=held_out, **options).history
+    assert zeros(model) == [0.8, 0.8] and logs["sparsity"][-1] == pytest.approx(0.8)
+    assert model.evaluate(*held_out, verbose=0) == pytest.approx(logs["val_loss"][-1], rel=1e-5)
+
+
+def test_a_long_generator_is_pruned_gradually_and_has_time_to_recover():
+    pruning, seen, batch = MagnitudePruning(0.8), [], regression(8)
+    look = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda *_: seen.append(pruning.current_sparsity)
+    )
+    fit(two_layers(width=50), ((batch for _ in range(320)),), pruning, look, batch_size=None)
+    assert len(set(seen)) == 9 and seen[-20:] == [pytest.approx(0.8)] * 20
+
+
+def test_the_best_checkpoint_is_the_best_of_the_fully_pruned_epochs(tmp_path):
+    model, path = two_layers(SGD(0.05), width=10), tmp_path / "best.weights.h5"
+    # In this mode the first epoch, which is hardly pruned, would stay the best.
+    checkpoint = keras.callbacks.ModelCheckpoint(path, "loss", 0, True, True, mode="max")
+    fit(model, regression(), checkpoint)
+    pruning = MagnitudePruning(0.5, end_epoch=3)
+    losses = fit(model, regression(), checkpoint, pruning, epochs=6).history["loss"]
+    assert checkpoint.best == max(losses[3:])
+    # Nothing is left to prune, so a second fit must beat that checkpoint to replace it.
+    fit(model, regression(), checkpoint, pruning, epochs=4)
+    model.load_weights(path)
+    assert checkpoint.best == max(losses[3:]) and zeros(model) == [0.5, 0.5]
+
+
 def test_each_layer_of_a_stack_is_pruned_and_the_network_still_works():
     model = kv.models.mlp(64, 10, depth=30, width=40, seed=0)
     model.compile(Adam(0.003), LOGITS)
@@ -125,6 +162,7 @@ def test_each_layer_of_a_stack_is_pruned_and_the_network_still_works():
         ({"end_epoch": 9}, "end_epoch"),
         ({"start_epoch": 1}, "start_epoch"),
         ({"exclude": ["c"]}, "exclude"),
+        ({"exclude": [layers.Dense(1)]}, "exclude"),
         ({"exclude": ["a", "b"]}, "model"),
     ],
 )

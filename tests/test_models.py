@@ -1,10 +1,18 @@
+import zipfile
+from functools import partial
+
 import keras
 import numpy as np
 import pytest
-from helpers import BACKEND, LOGITS, accuracy, digits, fit, numpy, same_arrays
+from helpers import BACKEND, LOGITS, SPARSE, accuracy, digits, fit, numpy, regression, same_arrays
 from keras import layers
 
+import keras_vanish as kv
+from keras_vanish import _memory
 from keras_vanish.models import mlp, residual_mlp, resnet
+
+# Before 3.16, Keras wraps an error from its first call of the model.
+REFUSED = (ValueError, RuntimeError)
 
 
 def kinds(model):
@@ -17,11 +25,12 @@ def kernels(model):
 
 def test_a_shallow_mlp_is_stock_layers():
     model = mlp((4, 4), 3, width=[8, 5], dropout=0.1, input_noise=0.2)
-    block = ["Dense", "BatchNormalization", "Activation", "Dropout"]
-    assert kinds(model) == ["GaussianNoise", "Flatten", *block, *block, "Dense"]
+    block = ["Dense", "Activation", "Dropout"]
+    assert kinds(model) == ["GaussianNoise", "Flatten", "Normalization", *block, *block, "Dense"]
+    assert kinds(mlp(4, 3, 1, activation="sigmoid"))[2] == "LayerNormalization"
     assert [tuple(w.shape) for w in kernels(model)] == [(16, 8), (8, 5), (5, 3)]
     assert not model.compiled and model.layers[-1].activation is keras.activations.linear
-    assert kinds(mlp(4, 3, 1, activation="selu", dropout=0.1))[:3] == [
+    assert kinds(mlp(4, 3, 1, activation="selu", dropout=0.1))[1:4] == [
         "Dense",
         "Activation",
         "AlphaDropout",
@@ -97,9 +106,143 @@ def test_a_deep_mlp_trains_in_mixed_precision():
     assert accuracy(model, *digits()) > 0.85 and model.outputs[0].dtype == "float32"
 
 
+@pytest.mark.parametrize(
+    "build",
+    [
+        partial(mlp, 64),
+        partial(mlp, 64, depth=9, width=32),
+        partial(residual_mlp, 64),
+        partial(resnet, (8, 8), depth=4, width=4),
+    ],
+)
+def test_what_a_default_model_makes_of_a_row_does_not_depend_on_its_batch(build):
+    """Then no batch, however small, can train it for other statistics than it predicts with."""
+    model, x = build(10, seed=0), digits()[0]
+    x = x.reshape(-1, *model.input_shape[1:])
+    model(x, training=True)
+    expected = numpy(model(x[:8]))
+    model.get_layer("standardise").trainable = False
+    for size in (1, 2, 8):
+        np.testing.assert_allclose(
+            numpy(model(x[:size], training=True)), expected[:size], atol=1e-4
+        )
+    np.testing.assert_array_equal(numpy(model(x[:8])), expected)
+
+
+def test_batches_of_one_train():
+    model, (x, y) = mlp(64, 10, seed=0), digits(700)
+    model.compile("adam", LOGITS)
+    fit(model, (x[::2], y[::2]), batch_size=1, epochs=2)
+    assert accuracy(model, x[1::2], y[1::2]) > 0.85
+
+
+@pytest.mark.parametrize("size", [1, 7, 200])
+def test_the_inputs_are_standardised_however_they_are_batched(size):
+    x = np.random.default_rng(0).normal([5, -900, 0, 0], [2, 30, 2, 0], (200, 4)).astype("f")
+    layer = mlp(4, 1).get_layer("standardise")
+    for start in range(0, 200, size):
+        layer(x[start : start + size], training=True)
+    layer(x * np.nan, training=True)
+    mean, variance, count = layer.get_weights()
+    np.testing.assert_allclose(mean, x.mean(0), rtol=1e-4, atol=1e-4)
+    # All features share one floor, which keeps the constant one from being blown up.
+    np.testing.assert_allclose(variance - variance[3], x.var(0), rtol=0.04)
+    assert count == 200 and 0.1 < variance[3] < 4
+    layer.count.assign(2**14)
+    layer(x + 100, training=True)
+    assert same_arrays(layer.get_weights()[:2], [mean, variance])
+
+
+@pytest.mark.parametrize(
+    ("loss", "units", "activation"),
+    [
+        (SPARSE, 3, "softmax"),
+        ("crossentropy", 3, "softmax"),
+        (keras.losses.CategoricalFocalCrossentropy(), 3, "softmax"),
+        ("kld", 3, "softmax"),
+        ([keras.losses.binary_crossentropy], 1, "sigmoid"),
+        (keras.losses.Dice(), 1, "sigmoid"),
+        ("poisson", 1, "exponential"),
+    ],
+)
+def test_a_loss_for_probabilities_is_refused_with_both_remedies(loss, units, activation):
+    x, y = regression(8)[0], np.ones((8, 1 if loss == SPARSE else units), "float32") / units
+    model = mlp(4, units, depth=1)
+    before = model.get_weights()
+    model.compile("adam", loss)
+    with pytest.raises(REFUSED, match=f"(?s)from_logits=True.*output_activation='{activation}'"):
+        fit(model, (x, y))
+    assert same_arrays(before, model.get_weights()) and model.predict_on_batch(x).shape == (
+        8,
+        units,
+    )
+
+
+def test_the_refusal_holds_inside_another_model_and_only_for_logits():
+    def around(inner, *after):
+        model = keras.Sequential([keras.Input((64,)), layers.Rescaling(2.0), inner, *after])
+        model.compile("adam", SPARSE)
+        return model
+
+    with pytest.raises(REFUSED, match="from_logits=True"):
+        fit(around(mlp(64, 10, depth=1)), digits(8))
+    for ending in (
+        [mlp(64, 10, 1), layers.Softmax()],
+        [mlp(64, 10, 1, output_activation="softmax")],
+    ):
+        assert fit(around(*ending), digits(8)).history["loss"][0] < 5
+
+
+def test_diagnose_names_the_fault_that_fit_refuses():
+    model = mlp(64, 10, depth=1)
+    model.compile("adam", SPARSE)
+    assert kv.diagnose(model, *digits(64)).findings[0].kind == "output_mismatch"
+
+
 @pytest.mark.any_backend
-def test_sizes_past_the_limits_are_refused():
-    with pytest.raises(ValueError, match=r"would need about 90,\d\d\d GB"):
-        mlp(784, 10, depth=10**9)
+def test_a_shallow_mlp_loads_without_this_package(tmp_path):
+    model, (x, y) = mlp(64, 10), digits(64)
+    model.compile("adam", LOGITS)
+    fit(model, (x * 200, y))
+    model.save(tmp_path / "model.keras")
+    assert b"vanish" not in zipfile.ZipFile(tmp_path / "model.keras").read("config.json")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    assert all(type(layer) is getattr(layers, type(layer).__name__) for layer in loaded.layers)
+    np.testing.assert_allclose(numpy(loaded(x * 200)), numpy(model(x * 200)), atol=1e-5)
+
+
+@pytest.mark.any_backend
+@pytest.mark.parametrize(
+    ("build", "name"),
+    [
+        (lambda: mlp(784, 10, depth=10**9), "depth"),
+        (lambda: mlp(784, 10, width=10**7), "width"),
+        (lambda: residual_mlp(10**11, 10), "input_shape"),
+        (lambda: resnet((8, 8, 1), 10**10), "outputs"),
+        (lambda: resnet((8, 8, 10**10), 10), "input_shape"),
+    ],
+)
+def test_sizes_past_the_memory_are_refused_by_name(build, name):
+    with pytest.raises(ValueError, match=f"`{name}` must be small enough.*would need about"):
+        build()
+
+
+@pytest.mark.any_backend
+def test_a_chain_that_keras_cannot_walk_is_refused():
     with pytest.raises(ValueError, match="recursion limit"):
         mlp(4, 2, depth=1000, normalization=None)
+
+
+@pytest.mark.any_backend
+@pytest.mark.parametrize("file", ["jobs/memory.max", "memory/jobs/7/memory.limit_in_bytes"])
+def test_a_container_refuses_to_train_what_it_can_still_load(file, tmp_path, monkeypatch):
+    mlp(4, 2, depth=100).save(tmp_path / "model.keras")
+    (tmp_path / file).parent.mkdir(parents=True)
+    (tmp_path / file).write_text("8000000\n")
+    (tmp_path / "memory.max").write_text("max\n")
+    (tmp_path / "own").write_text("0::/jobs/7\n")
+    monkeypatch.setattr(_memory, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(_memory, "_OWN_CGROUPS", tmp_path / "own")
+    with pytest.raises(ValueError, match="memory that this process may use"):
+        mlp(4, 2, depth=100)
+    assert keras.saving.load_model(tmp_path / "model.keras").output_shape == (None, 2)

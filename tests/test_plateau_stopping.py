@@ -1,8 +1,11 @@
+import signal
+
 import keras
 import numpy as np
 import pytest
-from helpers import digits, fit, regression, same_arrays, stack, two_layers
+from helpers import Crash, digits, fit, numpy, regression, same_arrays, stack, two_layers
 
+from keras_vanish import _metrics
 from keras_vanish.callbacks import PlateauStopping
 
 NAN, INF = float("nan"), float("inf")
@@ -14,7 +17,8 @@ def play(values, losses=None, **options):
     model, stopper = two_layers(), PlateauStopping(**{"patience": 3, "verbose": 0, **options})
     model.stop_training = False
     stopper.set_model(model)
-    stopper.on_train_begin()
+    with pytest.warns(UserWarning, match="not being called by Keras's `fit`"):
+        stopper.on_train_begin()
     for epoch, (value, loss) in enumerate(zip(values, losses or values)):
         stopper.on_epoch_begin(epoch)
         model.set_weights([np.full_like(w, epoch) for w in model.get_weights()])
@@ -72,8 +76,68 @@ def test_nan_is_never_best_and_restoring_is_optional():
 
 
 def test_a_missing_metric_lists_those_available():
-    with pytest.raises(ValueError, match=r"\('loss', 'mae'\).*val_loss.*validation_data"):
-        fit(two_layers(metrics=["mae"]), regression(), PlateauStopping())
+    with pytest.raises(ValueError, match=r"\('loss', 'mae'\).*monitor='mse'"):
+        fit(two_layers(metrics=["mae"]), regression(), PlateauStopping("mse"))
+
+
+@pytest.mark.parametrize(
+    ("monitor", "options", "remedy"),
+    [
+        ("val_loss", {}, "validation_data"),
+        ("val_mae", {"validation_split": 0.5, "validation_freq": 5}, "validation_freq"),
+        ("accuracy_gap", {}, "'max' for a score"),
+    ],
+)
+def test_what_cannot_be_followed_is_refused_before_training(monitor, options, remedy):
+    def accuracy_gap(y, out):
+        return keras.ops.mean(y - out, -1)
+
+    model = two_layers(metrics=["mae", accuracy_gap])
+    with pytest.raises(ValueError, match=remedy):
+        fit(model, regression(), PlateauStopping(monitor), epochs=4, **options)
+    assert numpy(model.optimizer.iterations) == 0
+
+
+def test_a_validation_score_from_another_callback_needs_no_validation_data():
+    own = keras.callbacks.LambdaCallback(on_epoch_end=lambda e, logs: logs.update(val_bleu=-e))
+    stopper = PlateauStopping("val_bleu", mode="max")
+    fit(two_layers(), regression(), own, stopper, epochs=2)
+    assert stopper.best_epoch == 0
+
+
+@pytest.mark.any_backend
+@pytest.mark.parametrize(
+    ("monitor", "sign"),
+    [
+        ("val_decoder2_poisson", 1),
+        ("decoder2_loss", 1),
+        ("error_acc", -1),
+        ("val_error_weighted_recall", -1),
+        ("decoder2_precision", 1),
+        ("error_cosine_similarity", 1),
+        ("error_mae_1", 1),
+        ("kl_loss", 1),
+        ("error_lossless", None),
+        ("one_minus_acc", None),
+    ],
+)
+def test_the_direction_comes_from_the_metric_and_not_from_part_of_its_name(monitor, sign):
+    def lossless(y, out):
+        return y == out
+
+    inputs = keras.Input((4,))
+    model = keras.Model(
+        inputs, [keras.layers.Dense(1, name=n)(inputs) for n in ("decoder2", "error")]
+    )
+    first = ["poisson", keras.metrics.MeanAbsoluteError(name="precision")]
+    second = ["acc", "mae", "mae", keras.losses.cosine_similarity, lossless]
+    weighted = [[], [keras.metrics.Recall()]]
+    model.compile("sgd", "mse", metrics=[first, second], weighted_metrics=weighted)
+    if sign:
+        assert _metrics.sign(model, monitor, "auto") == sign
+    else:
+        with pytest.raises(ValueError, match="`mode` must be 'min' or 'max'"):
+            _metrics.sign(model, monitor, "auto")
 
 
 def test_epochs_without_validation_are_skipped_and_the_stopper_is_reusable():
@@ -110,3 +174,34 @@ def test_restored_weights_outlast_the_moving_average():
     stopper = PlateauStopping("loss", mode="max", patience=2)
     fit(model, regression(), stopper, keep, epochs=9)
     assert stopper.best_epoch == 0 and same_arrays(model.get_weights(), snapshots[0])
+
+
+@pytest.mark.parametrize("place", [0, 1])
+@pytest.mark.parametrize("swap_on_epoch", [False, True])
+def test_the_averaged_weights_that_were_validated_are_the_ones_restored(swap_on_epoch, place):
+    model, stopper = two_layers(keras.optimizers.SGD(0.1, use_ema=True)), PlateauStopping()
+    callbacks = [stopper]
+    callbacks.insert(place, keras.callbacks.SwapEMAWeights(swap_on_epoch))
+    fit(model, regression(), *callbacks, epochs=3, validation_data=regression(8))
+    assert model.evaluate(*regression(8), verbose=0) == pytest.approx(stopper.best, rel=1e-5)
+
+
+@pytest.mark.parametrize("how", ["raised", "in a callback", "in the step"])
+def test_ctrl_c_restores_the_best_weights(how):
+    model = two_layers(keras.optimizers.SGD(0.1, use_ema=True), run_eagerly=True)
+    seen, press = [], lambda: len(seen) == 2 and signal.raise_signal(signal.SIGINT)
+    if how == "in the step":
+        model.compile(model.optimizer, lambda y, out: press() or (y - out) ** 2, run_eagerly=True)
+    callbacks = [
+        stopper := PlateauStopping("loss", mode="max", verbose=0),
+        keras.callbacks.LambdaCallback(
+            on_epoch_end=lambda *_: seen.append(model.get_weights()),
+            on_train_batch_end=lambda *_: how == "in a callback" and press(),
+        ),
+        Crash(2 if how == "raised" else -1),
+    ]
+    with pytest.raises(KeyboardInterrupt):
+        fit(model, regression(), *callbacks, epochs=9)
+    assert len(seen) == 2 and same_arrays(model.get_weights(), seen[0])
+    assert "interrupted" in stopper.message
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler

@@ -22,12 +22,18 @@ else:
         "Set KERAS_BACKEND to 'tensorflow', 'jax' or 'torch'."
     )
 
+# TensorFlow keeps int32 variables on the host, where a step compiled for a GPU cannot reach them.
+COUNTER_DTYPE = "int64" if keras.backend.backend() == "tensorflow" else "int32"
+
+# Whether a model's first step is slow, because it is traced and compiled.
+TRACES = keras.backend.backend() != "torch"
+
 Cell = _active.Cell
 add_noise = _active.add_noise
 apply_layers = _active.apply_layers
 compiled = _active.compiled
 compiled_once = _active.compiled_once
-from_chief = _active.from_chief
+gains_from_grouping = _active.gains_from_grouping
 group_norms = _active.group_norms
 host_view = _active.host_view
 is_chief = _active.is_chief
@@ -35,9 +41,14 @@ layer_outputs = _active.layer_outputs
 make_train_function = _active.make_train_function
 mask_dtype = _active.mask_dtype
 observed_updates = _active.observed_updates
+preserved_buffers = _active.preserved_buffers
 preserved_generator = _active.preserved_generator
+scope_of = _active.scope_of
+share_key = _active.share_key
 stateless_update = _active.stateless_update
 trace_context = _active.trace_context
 value_and_grad = _active.value_and_grad
+watch_global_randomness = _active.watch_global_randomness
+with_tap = _active.with_tap
 
 __all__ = ["intercepted", "keras_internals", "replaced"]

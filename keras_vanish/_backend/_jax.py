@@ -1,5 +1,6 @@
 """The JAX backend. Its docstrings describe the functions of all three backends."""
 
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -22,8 +23,15 @@ compiled: Callable = jax.jit
 compiled_once: Callable = jax.jit
 # Restores the backend's global generator on exit. JAX has none.
 preserved_generator = nullcontext
+# Inside it, a model can be called without changing state that Keras does not know of.
+preserved_buffers: Callable = nullcontext
 # Reads a tensor as NumPy, with no copy on the CPU. Drop the result before the next step.
 host_view: Callable = np.asarray
+
+
+def on_cpu() -> bool:
+    """Say whether training runs on the CPU, the only device sure to have fast float64."""
+    return jax.default_backend() == "cpu"
 
 
 def mask_dtype(dtype: str) -> str:
@@ -49,6 +57,10 @@ class Cell:
     def get(self) -> np.ndarray:
         """Copy the array out, from outside the step."""
         return np.array(self.value)
+
+    def write(self, value: Any) -> None:
+        """Overwrite the array inside the step."""
+        self.value = value
 
     def push(self, row: Any, count: "Cell") -> None:
         """Inside the step, write row `count`, wrapping around, and add one to `count`."""
@@ -95,6 +107,31 @@ def make_train_function(model: keras.Model, step: Callable, cells: Callable) -> 
     return train_function
 
 
+def with_tap(model: keras.Model, arguments: tuple, keep: Callable) -> tuple:
+    """Return arguments for `train_function` that also hand a batch of that call to `keep`."""
+    state, iterator = arguments
+    is_stacked = model.steps_per_execution > 1 and _stacks_batches()
+
+    def tap(item: Any) -> Any:
+        batch = jax.tree.map(_local_part, item)
+        if is_stacked:
+            batch = batch[0] if isinstance(item, list) else jax.tree.map(lambda a: a[0], batch)
+        keep(batch)
+        return item
+
+    return state, map(tap, iterator)
+
+
+def _stacks_batches() -> bool:
+    """Newer Keras stacks the batches of one call and scans them, with any remainder as a list."""
+    return hasattr(inspect.getmodule(keras.Model.make_train_function), "_build_multi_step_scan")
+
+
+def _local_part(array: Any) -> Any:
+    is_local = not isinstance(array, jax.Array) or array.is_fully_addressable
+    return array if is_local else array.addressable_data(0)
+
+
 def _fill(cells: list[Cell], values: list) -> None:
     for cell, value in zip(cells, values):
         cell.value = value
@@ -122,6 +159,8 @@ def group_norms(grads: list, groups: list[np.ndarray], count: int, scale: Any, d
     Gradient i is cut into `len(groups[i])` equal parts along its first axis, and `groups[i]`
     names the group of each.
     """
+    if not on_cpu():
+        return norm_blocks.rescaled_norms(grads, groups, count, dtype) / scale
     with jax.enable_x64():
         sums, order = norm_blocks.sum_by_block(grads, groups, _stack, _sums_of_squares, 2**20)
         totals = jax.ops.segment_sum(jnp.concatenate(sums), order, count)
@@ -155,7 +194,7 @@ def _sums_of_squares(block: Any, rows: int) -> Any:
 
 
 def add_noise(grads: list, shapes: list[tuple], stddev: Any, key: Any, step: Any) -> list:
-    """Add N(0, stddev^2) to the global gradient. `key`, two int32s, and `step` fix the draw."""
+    """Add N(0, stddev^2) to the global gradient. `key`, two integers, and `step` fix the draw."""
     size, always = sum(map(math.prod, shapes)), step >= 0
 
     def draw() -> Any:
@@ -183,7 +222,7 @@ def _add_slice(always: Any, grad: Any, noise: Any, offset: Any) -> tuple:
 
 def _unfused(always: Any, compute: Callable, unused: Callable) -> Any:
     """Keep XLA from merging `compute` with other work. On the CPU only a conditional does that."""
-    if jax.default_backend() == "cpu":
+    if on_cpu():
         return jax.lax.cond(always, compute, unused)
     return jax.lax.optimization_barrier(compute())
 
@@ -229,13 +268,32 @@ def trace_context() -> Any:
     return jax.extend.core.get_opaque_trace_state()
 
 
+def gains_from_grouping(model: keras.Model) -> bool:
+    """Say whether `steps_per_execution` would make this model's steps faster."""
+    # On the CPU, a convolution inside a compiled loop is many times slower than outside one.
+    convolves = any(hasattr(layer, "kernel_size") for layer in keras_internals.all_layers(model))
+    is_plain = bool(model.jit_compile) and keras.distribution.distribution() is None
+    return is_plain and _stacks_batches() and not convolves
+
+
+def scope_of(model: keras.Model) -> AbstractContextManager:
+    """Inside it, variables can be made for the model."""
+    return nullcontext()
+
+
 def is_chief(model: keras.Model) -> bool:
     """Say whether this is the one worker that writes files."""
     return jax.process_index() == 0
 
 
-def from_chief(values: Sequence[int]) -> np.ndarray:
-    """Return the chief worker's `values` on every worker."""
+def share_key(key: keras.Variable) -> None:
+    """Give every worker the chief's key. Under a distribution they all build the optimizer."""
     from jax.experimental import multihost_utils
 
-    return multihost_utils.broadcast_one_to_all(np.array(values, "int32"))
+    if keras.distribution.distribution() is not None and jax.process_count() > 1:
+        key.assign(multihost_utils.broadcast_one_to_all(np.array(_local_part(key.value))))
+
+
+def watch_global_randomness(note: Callable[[], None]) -> AbstractContextManager:
+    """Call `note` when an operation is traced that takes the backend's global seed with it."""
+    return nullcontext()

@@ -1,9 +1,11 @@
 """The TensorFlow backend. `_jax` documents these functions."""
 
 import math
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from itertools import islice
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,19 +14,27 @@ import numpy as np
 import tensorflow as tf
 
 from keras_vanish._backend import gaussian, keras_internals, norm_blocks, stateful
+from keras_vanish._backend.patching import intercepted
 from keras_vanish._backend.scan_gradient import LayerScan
 
 # Below this many entries, a call into XLA costs more than it saves.
 _XLA_ENTRIES = 100_000
 
-_xla = partial(tf.function, jit_compile=True, autograph=False)
+# XLA cannot compile for Apple's GPUs.
+_HAS_XLA = sys.platform != "darwin" or not tf.config.list_physical_devices("GPU")
+
+_xla = partial(tf.function, jit_compile=_HAS_XLA, autograph=False)
 compiled = partial(tf.function, autograph=False)
 compiled_once = stateful.eager
 mask_dtype = stateful.mask_dtype
 observed_updates = stateful.observed_updates
-preserved_generator = nullcontext
+preserved_buffers = preserved_generator = nullcontext
 stateless_update = stateful.stateless_update
 trace_context = tf.compat.v1.get_default_graph
+
+
+def on_cpu() -> bool:
+    return all(device.device_type == "CPU" for device in tf.config.list_logical_devices())
 
 
 def host_view(tensor: Any) -> np.ndarray:
@@ -52,6 +62,9 @@ class Cell:
     def get(self) -> np.ndarray:
         return self._copies()[0].numpy()
 
+    def write(self, value: Any) -> None:
+        self.value.assign(value)
+
     def push(self, row: Any, count: "Cell") -> None:
         index = (count.value.assign_add(1) - 1) % self.value.shape[0]
         tf.raw_ops.ResourceScatterUpdate(resource=self.value.handle, indices=index, updates=row)
@@ -70,9 +83,17 @@ def _replicas(strategy: tf.distribute.Strategy) -> int:
 def make_train_function(model: keras.Model, step: Callable, cells: Callable) -> Callable:
     if _replicas(model.distribute_strategy) > 1:
         # A strategy's variables cannot be made by one replica alone.
-        with model.distribute_strategy.scope():
+        with scope_of(model):
             cells()
     return keras_internals.train_function_for(model, step)
+
+
+def with_tap(model: keras.Model, arguments: tuple, keep: Callable) -> tuple:
+    batches = list(islice(arguments[0], model.steps_per_execution))
+    if not batches:
+        raise StopIteration  # As `train_function` does at the end of the data.
+    keep(model.distribute_strategy.experimental_local_results(batches[0])[0])
+    return (iter(batches),)
 
 
 def group_norms(grads: list, groups: list[np.ndarray], count: int, scale: Any, dtype: str) -> Any:
@@ -80,6 +101,8 @@ def group_norms(grads: list, groups: list[np.ndarray], count: int, scale: Any, d
     if replicas.num_replicas_in_sync > 1:
         grads = replicas.all_reduce("SUM", grads)
     grads = [_merged_rows(g) if isinstance(g, tf.IndexedSlices) else g for g in grads]
+    if not on_cpu():
+        return norm_blocks.rescaled_norms(grads, groups, count, dtype) / tf.cast(scale, dtype)
     # Larger blocks leave the cache, and are split among threads at a loss.
     sums, order = norm_blocks.sum_by_block(grads, groups, tf.stack, _sums_of_squares, 2**14)
     totals = tf.math.unsorted_segment_sum(tf.concat(sums, 0), order, count)
@@ -140,10 +163,10 @@ def add_noise(grads: list, shapes: list[tuple], stddev: Any, key: Any, step: Any
     # Replicas draw the same noise and their gradients are then summed.
     stddev = stddev / _replicas(tf.distribute.get_strategy())
     sizes = [math.prod(shape) for shape in shapes]
-    if sum(sizes) >= _XLA_ENTRIES:
+    if _HAS_XLA and sum(sizes) >= _XLA_ENTRIES:
         noise = tf.reshape(_fused_noise(stddev, key, step, sum(sizes)), [-1])
     else:
-        seed = tf.stack([tf.bitcast(key, "int64"), tf.cast(step, "int64")])
+        seed = tf.stack([key[0] + key[1] * 2**32, tf.cast(step, "int64")])
         noise = tf.random.stateless_normal([sum(sizes)], seed, stddev=stddev)
     return [
         _add(tf.cast(tf.reshape(part, shape), grad.dtype), grad)
@@ -221,11 +244,26 @@ def value_and_grad(function: Callable, weights: list) -> tuple[Any, list]:
     ]
 
 
+def gains_from_grouping(model: keras.Model) -> bool:
+    return model.distribute_strategy.num_replicas_in_sync == 1
+
+
+def scope_of(model: keras.Model) -> AbstractContextManager:
+    return model.distribute_strategy.scope()
+
+
 def is_chief(model: keras.Model) -> bool:
     strategy = model.distribute_strategy
     return strategy.cluster_resolver is None or strategy.extended.should_checkpoint
 
 
-def from_chief(values: Sequence[int]) -> np.ndarray:
-    # A strategy broadcasts the initial value of each variable itself.
-    return np.array(values, "int32")
+def share_key(key: keras.Variable) -> None:
+    """A strategy broadcasts the initial value of each variable itself."""
+
+
+def watch_global_randomness(note: Callable[[], None]) -> AbstractContextManager:
+    def get_seed(method: Callable, seed: Any) -> Any:
+        note()
+        return method(seed)
+
+    return intercepted(sys.modules[tf.compat.v1.get_seed.__module__], "get_seed", get_seed)

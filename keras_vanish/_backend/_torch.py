@@ -1,8 +1,9 @@
 """The torch backend. `_jax` documents these functions."""
 
 import math
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
 from typing import Any
 
 import keras
@@ -11,12 +12,41 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from keras_vanish._backend import keras_internals, norm_blocks, stateful
+from keras_vanish._backend.patching import replaced
 
 compiled = compiled_once = stateful.eager
 mask_dtype = stateful.mask_dtype
 observed_updates = stateful.observed_updates
-preserved_generator = partial(torch.random.fork_rng, devices=[])
 stateless_update = torch.no_grad()(stateful.stateless_update)
+
+
+@cache
+def _device() -> torch.device:
+    return keras.ops.zeros(()).device
+
+
+def on_cpu() -> bool:
+    return _device().type == "cpu"
+
+
+def preserved_generator() -> AbstractContextManager:
+    if on_cpu():
+        return torch.random.fork_rng(devices=[])
+    return torch.random.fork_rng([_device()], device_type=_device().type)
+
+
+@contextmanager
+def preserved_buffers(model: keras.Model) -> Iterator[None]:
+    saved = [(buffer, buffer.clone()) for buffer in model.buffers()]
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for buffer, value in saved:
+            buffer.copy_(value)
+        for module, mode in modes:
+            module.training = mode
 
 
 def host_view(tensor: Any) -> np.ndarray:
@@ -34,19 +64,36 @@ class Cell:
     def get(self) -> np.ndarray:
         return self.value.cpu().numpy().copy()
 
+    def write(self, value: Any) -> None:
+        self.value = value.detach()
+
     def push(self, row: Any, count: "Cell") -> None:
         self.value[count.value % len(self.value)] = row.to(self.value.device)
         count.value += 1
 
 
 def make_train_function(model: keras.Model, step: Callable, cells: Callable) -> Callable:
-    return keras_internals.train_function_for(model, step)
+    twin = keras_internals.train_function_for(model, step)
+
+    def train_function(batches: list) -> Any:
+        # Before Keras 3.16 the function looks `train_step` up each time that it is called.
+        with replaced(model, "train_step", step):
+            return twin(batches)
+
+    return train_function
+
+
+def with_tap(model: keras.Model, arguments: tuple, keep: Callable) -> tuple:
+    keep(arguments[0][0])
+    return arguments
 
 
 # Under `jit_compile=True`, torch would break its graph at every line of this and of `add_noise`.
 @torch.compiler.disable
 @torch.no_grad()
 def group_norms(grads: list, groups: list[np.ndarray], count: int, scale: Any, dtype: str) -> Any:
+    if not on_cpu():
+        return norm_blocks.rescaled_norms(grads, groups, count, dtype) / scale
     sums, order = norm_blocks.sum_by_block(grads, groups, torch.stack, _sums_of_squares, 2**18)
     totals = np.bincount(order, torch.cat(sums).numpy(), count)
     return torch.from_numpy(np.sqrt(totals) / float(scale)).to(getattr(torch, dtype))
@@ -56,16 +103,17 @@ def _sums_of_squares(block: Any, rows: int) -> Any:
     if block.numel() > norm_blocks.LARGE and block.dtype == torch.float32:
         # One long float32 sum would lose digits.
         lines = torch.linalg.vector_norm(block.reshape(rows, -1, block.shape[-1]), dim=2)
-        quick = lines.square().sum(1).cpu()
+        quick = lines.square().sum(1)
         if norm_blocks.is_safe(quick).all():
             return quick.double()
-    # Apple's GPUs have no float64.
-    return torch.linalg.vector_norm(block.reshape(rows, -1).cpu(), dim=1, dtype=torch.float64) ** 2
+    return torch.linalg.vector_norm(block.reshape(rows, -1), dim=1, dtype=torch.float64) ** 2
 
 
 @torch.compiler.disable
 @torch.no_grad()
 def add_noise(grads: list, shapes: list[tuple], stddev: Any, key: Any, step: Any) -> list:
+    if torch.distributed.is_initialized():
+        torch.distributed.broadcast(key, 0)
     # The CPU generator reads 32 bits of its seed. An odd stride gives every step its own.
     start, stride = np.random.SeedSequence(key.tolist()).generate_state(2).tolist()
     generator = torch.Generator(grads[0].device)
@@ -114,12 +162,21 @@ def trace_context() -> Any:
     return torch._C._functorch.maybe_current_level()
 
 
+def gains_from_grouping(model: keras.Model) -> bool:
+    return False
+
+
+def scope_of(model: keras.Model) -> AbstractContextManager:
+    return nullcontext()
+
+
 def is_chief(model: keras.Model) -> bool:
     return not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0
 
 
-def from_chief(values: Sequence[int]) -> np.ndarray:
-    box = [values]
-    if torch.distributed.is_initialized():
-        torch.distributed.broadcast_object_list(box)
-    return np.array(box[0], "int32")
+def share_key(key: keras.Variable) -> None:
+    """One worker may build an optimizer alone, so `add_noise` shares the key instead."""
+
+
+def watch_global_randomness(note: Callable[[], None]) -> AbstractContextManager:
+    return nullcontext()

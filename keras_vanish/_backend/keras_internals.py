@@ -18,6 +18,10 @@ _TRAINING_STATE = (
     "_loss_tracker", "history", "optimizer", "predict_function", "test_function",
     "train_function",
 )  # fmt: skip
+_BOOKKEEPING = (
+    "name", "_call_signature", "_compiled_trainable_state", "_inbound_nodes", "_input_spec",
+    "_loss_ids", "_nodes", "_outbound_nodes", "_parent_path", "_path", "_tracked", "_tracker",
+)  # fmt: skip
 
 
 def before_update_step(optimizer: keras.Optimizer, hook: Callable) -> AbstractContextManager:
@@ -134,12 +138,32 @@ def compile_arguments(model: keras.Model) -> dict[str, Any]:
     return dict(model._compile_config.config)
 
 
+def given_metrics(model: keras.Model) -> list:
+    """Return the `metrics` and the `weighted_metrics` that `compile` was given."""
+    arguments = compile_arguments(model) if model.compiled else {}
+    return [arguments.get("metrics"), arguments.get("weighted_metrics")]
+
+
+def meaningful_attributes(item: Any) -> dict[str, Any]:
+    """Return what a Keras object holds, without names, caches and ids, which differ by copy."""
+    return {
+        name: value
+        for name, value in vars(item).items()
+        if name not in _BOOKKEEPING and not name.startswith("_self_")
+    }
+
+
 def copy_of_loss(model: keras.Model) -> Any:
     """Return a throwaway copy of the compiled loss, which builds and keeps metrics when used."""
     loss = model._compile_loss
     if loss is None:
         return None
     return type(loss)(loss._user_loss, loss._user_loss_weights, output_names=loss.output_names)
+
+
+def given_loss(loss: Any) -> Any:
+    """Return the `loss` argument of `compile`, from a `copy_of_loss`."""
+    return None if loss is None else loss._user_loss
 
 
 def compute_loss(model: keras.Model, loss: Any, batch: tuple, y_pred: Any) -> Any:
@@ -157,30 +181,67 @@ def input_structure(model: keras.Model) -> Any:
     return model._inputs_struct
 
 
+def output_structure(model: keras.Model) -> Any:
+    return getattr(model, "_outputs_struct", model.outputs[0])
+
+
 def replay(model: keras.Model, inputs: Any, call: Callable) -> Any:
     """Run a functional model's graph, calling `call(operation, *args, **kwargs)` at each node."""
     return model._run_through_graph(inputs, operation_fn=lambda op: op, call_fn=call)
 
 
-def fit_arguments(model: keras.Model) -> dict[str, Any]:
-    """Return the arguments of the `fit` call that is running `model`, if there is one.
+def fit_locals(model: keras.Model | None) -> dict[str, Any]:
+    """Return the local variables of the `fit` call that is running `model`, or any model.
 
     Keras shows a callback neither its siblings nor the validation settings, and ours need both.
+    The result is empty outside `fit`.
     """
-    frame = inspect.currentframe()
+    return _locals_of(keras.Model.fit, model)
+
+
+def is_fitting_or_evaluating(model: keras.Model) -> bool:
+    return bool(fit_locals(model) or _locals_of(keras.Model.evaluate, model))
+
+
+def _locals_of(method: Callable, model: keras.Model | None) -> dict[str, Any]:
+    frame, code = inspect.currentframe(), inspect.unwrap(method).__code__
     while frame is not None:
-        if frame.f_code.co_name == "fit" and frame.f_locals.get("self") is model:
-            names = ("callbacks", "initial_epoch", "validation_data", "validation_freq")
-            if isinstance(frame.f_locals.get("callbacks"), keras.callbacks.CallbackList):
-                return {name: frame.f_locals[name] for name in names}
+        if frame.f_code is code and (model is None or frame.f_locals["self"] is model):
+            return dict(frame.f_locals)
         frame = frame.f_back
     return {}
 
 
-def metric_direction(model: keras.Model, name: str) -> str | None:
-    """Return "up" or "down" for a compiled metric that says which way is better."""
-    for outer in model.metrics:
-        for metric in getattr(outer, "metrics", [outer]):
-            if name == metric.name or name.endswith(f"_{metric.name}"):
-                return getattr(metric, "_direction", None)
-    return None
+def validates_after(model: keras.Model, epoch: int, validation_freq: Any) -> bool:
+    return model._should_eval(epoch, validation_freq)
+
+
+def resumed_epoch(model: keras.Model) -> int | None:
+    """Return the epoch at which `BackupAndRestore` has told `fit` to go on."""
+    return model._initial_epoch
+
+
+def moving_averages(optimizer: keras.Optimizer) -> list[tuple[keras.Variable, keras.Variable]]:
+    """Return each variable that an optimizer with `use_ema` trains, with its average."""
+    averages = vars(optimizer).get("_model_variables_moving_average", [])
+    return [pair for pair in zip(optimizer._trainable_variables, averages) if pair[1] is not None]
+
+
+def has_swapped(callback: keras.callbacks.SwapEMAWeights) -> bool:
+    """Say whether the model holds the averaged weights now."""
+    return callback._ema_weights_in_model
+
+
+def metric_direction(metric: keras.Metric) -> str | None:
+    """Return "up" or "down" for a metric that says which way is better."""
+    return getattr(metric, "_direction", None)
+
+
+def outermost_caller(layer: keras.Layer) -> keras.Layer:
+    """From inside a layer's `call`, return the model or layer whose call led to it."""
+    return layer._get_call_context().entry_layer
+
+
+def maker_of(tensor: keras.KerasTensor) -> tuple[keras.Operation, int]:
+    """Return the operation that made a symbolic tensor, and which of its outputs that is."""
+    return tensor._keras_history.operation, tensor._keras_history.tensor_index

@@ -1,7 +1,8 @@
 """What the backends share in taking gradient norms that stay right at 1e-30 and 1e30.
 
-The squares of such numbers leave float32's range. Small tensors are simply summed in float64. That
-is slow for large ones, which are summed in float32, and again at another scale if that was unsafe.
+The squares of such numbers leave float32's range. On a CPU, small tensors are summed in float64,
+and large ones in float32, and again at another scale if that was unsafe. An accelerator has slow
+float64 or none, so there every tensor is divided by its largest entry first.
 """
 
 import math
@@ -9,8 +10,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-import keras
 import numpy as np
+from keras import ops
 
 LARGE = 32_768
 
@@ -22,8 +23,23 @@ def is_safe(sums: Any) -> Any:
 
 def safe_scales(sums: Any) -> Any:
     """Return, for each float32 sum of squares, a power of two that brings its terms in range."""
-    scales = keras.ops.where(sums < 1, 2.0**80, 2.0**-80)
-    return keras.ops.cast(keras.ops.where(is_safe(sums), 1.0, scales), "float32")
+    scales = ops.where(sums < 1, 2.0**80, 2.0**-80)
+    return ops.cast(ops.where(is_safe(sums), 1.0, scales), "float32")
+
+
+def rescaled_norms(grads: list, groups: list[np.ndarray], count: int, dtype: str) -> Any:
+    """Return the norm of each group, without using a type wider than `dtype`."""
+
+    def row_norms(block: Any, rows: int) -> Any:
+        matrix = ops.reshape(ops.cast(block, dtype), (rows, -1))
+        peaks = ops.max(ops.abs(matrix), 1, keepdims=True, initial=0)
+        return peaks[:, 0] * ops.sqrt(ops.sum(ops.square(ops.divide_no_nan(matrix, peaks)), 1))
+
+    parts, order = sum_by_block(grads, groups, ops.stack, row_norms, 2**20)
+    norms = ops.concatenate(parts)
+    peaks = ops.maximum(ops.segment_max(norms, order, count), 0)
+    squares = ops.square(ops.divide_no_nan(norms, ops.take(peaks, order)))
+    return peaks * ops.sqrt(ops.segment_sum(squares, order, count))
 
 
 def sum_by_block(

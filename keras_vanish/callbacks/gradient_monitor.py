@@ -1,27 +1,31 @@
 """A callback that records the gradient of every layer during `fit`."""
 
+import math
 import os
 import tempfile
 import warnings
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import keras
 import numpy as np
 
 from keras_vanish import _backend, _checks, _tables
+from keras_vanish._fit.callback import FitCallback
+from keras_vanish._fit.snapshot import Snapshot
+from keras_vanish._progress import Standing
 from keras_vanish._structure import LayerTable
-from keras_vanish.callbacks._norm_recorder import NormRecorder
-from keras_vanish.callbacks._step import StepCallback
+from keras_vanish.callbacks._norm_recorder import RecordingHook
 from keras_vanish.diagnosis import Report, from_history
-from keras_vanish.diagnosis.report import some_names
+from keras_vanish.diagnosis.report import Finding, some_names
+from keras_vanish.diagnosis.standing import Measured
 from keras_vanish.history import EpochRecord, GradientHistory
 
 _TENSORBOARD_LAYERS = 500
+# Up to this many, the last weights are copied so that `report` can measure them when it is called.
+# A larger model is measured at once, which takes little beside its training.
+_KEPT_WEIGHTS = 2**24
 
 
-class GradientMonitor(StepCallback):
+class GradientMonitor(FitCallback):
     """Records the L2 norm of each layer's gradient at every training step.
 
     It sees the gradients that the optimizer is given, unscaled and before clipping and noise,
@@ -38,6 +42,8 @@ class GradientMonitor(StepCallback):
             later epoch through `initial_epoch` or `BackupAndRestore`.
     """
 
+    needs_batches = _goes_first = True
+
     def __init__(
         self, per_step: bool = False, log_dir: str | os.PathLike | None = None, verbose: int = 1
     ) -> None:
@@ -48,118 +54,135 @@ class GradientMonitor(StepCallback):
         self.log_dir = log_dir
         self.verbose = _checks.choice("verbose", verbose, (1, 0))
         self.history = GradientHistory()
-        self._recorder: NormRecorder | None = None
+        self.hook: RecordingHook | None = None
         self._writer: Any = None
-        self._has_spoken = False
+        self._has_spoken = self._is_cleared = False
         self._setting = from_history.Setting()
+        self._weight_norms = np.zeros(0)
+        self._last_weights: Snapshot | None = None
+        self._measured: Measured | None = None
 
     def on_train_begin(self, logs: dict | None = None) -> None:
-        super().on_train_begin(logs)
-        # Callbacks that read `logs` must come after the one that writes them.
-        self._rearrange(lambda callbacks: sorted(callbacks, key=lambda c: c is not self))
         self._close_writer()
         if self.log_dir is not None and _backend.is_chief(self.model):
             self._writer = _open_writer(self.log_dir)
-        self._has_spoken = False
-        if self._recorder:
-            self._recorder.reset()
+        super().on_train_begin(logs)
+        self._has_spoken = self._is_cleared = False
+        self._last_weights = self._measured = None
+        if not (self.hook and self.hook.serves(self.model)):
+            self.hook = RecordingHook(self.model, self.per_step)
+        elif self.hook.made:
+            self.hook.made.reset()
 
     def start(self, epoch: int) -> None:
-        earlier, saved = self.history, self._backup.load_epochs(epoch)
-        if saved:
-            layers = self._backup.load("layers")
-            records = [EpochRecord(**record) for record in saved]
-            earlier = GradientHistory(layers["names"].tolist(), layers["sizes"], records)
+        earlier, self._weight_norms = self.history, np.zeros(0)
+        if self.model.built:
+            table = LayerTable(self.model)
+            self._weight_norms = table.weight_norms()
+            self._setting = from_history.Setting.of(self.model, table)
+            # The backup is of this very model, though Keras may have numbered its layers anew.
+            saved = [EpochRecord(**record) for record in self._backup.load_epochs(epoch)]
+            if saved := [record for record in saved if len(record.norms) == len(table.names)]:
+                earlier = GradientHistory(table.names, table.sizes, saved)
         records = [record for record in earlier.records if record.epoch < epoch]
         self.history = GradientHistory(earlier.layers, earlier.sizes, records)
-        self._weight_norms = (
-            LayerTable(self.model).weight_norms() if self.model.built else np.zeros(0)
-        )
-
-    def cells(self) -> list[_backend.Cell]:
-        return self._ready_recorder().cells
-
-    def drop_cells(self) -> None:
-        self._recorder = None
-
-    def _ready_recorder(self) -> NormRecorder:
-        # On TensorFlow a model may have no weights until its first step is traced.
-        self._recorder = self._recorder or NormRecorder(self._unsynced_model, self.per_step)
-        return self._recorder
-
-    def around_update(
-        self, grads: list, variables: list[keras.Variable], loss_scale: Callable
-    ) -> AbstractContextManager:
-        self._ready_recorder().record(grads, variables, loss_scale)
-        return nullcontext()
 
     def on_train_batch_begin(self, batch: int, logs: dict | None = None) -> None:
-        if self._recorder:
-            self._recorder.before_call()
+        if self.hook and self.hook.made:
+            self.hook.made.before_call()
         super().on_train_batch_begin(batch, logs)
 
     def on_epoch_end(self, epoch: int, logs: dict | None = None) -> None:
-        recorder = self._ready_recorder()
+        assert self.hook
+        logs, recorder = {} if logs is None else logs, self.hook.recorder
         recorder.drain()
-        if not recorder.steps:
+        totals, table = recorder.epoch, recorder.table
+        if not totals.steps:
             warnings.warn(
                 "No gradient reached GradientMonitor, so it recorded nothing. The model needs "
                 "trainable weights, and a custom `train_step` must call `self.optimizer`.",
                 stacklevel=2,
             )
-            if logs is not None:
-                logs.update(grad_min=np.nan, grad_max=np.nan)
+            logs.update(grad_min=np.nan, grad_max=np.nan)
             return
-        weight_norms = recorder.table.weight_norms()
+        if self._weight_norms.shape != table.sizes.shape:
+            self._setting = from_history.Setting.of(self.model, table)
+        weight_norms = table.weight_norms()
         record = EpochRecord(
             epoch=epoch,
-            steps=recorder.steps,
-            non_finite_steps=recorder.non_finite_steps,
-            norms=recorder.means(),
+            steps=totals.steps,
+            non_finite_steps=totals.non_finite_steps,
+            norms=totals.means(),
             weight_norms=weight_norms,
-            first_step=recorder.first_step,
-            step_norms=np.vstack(recorder.step_norms),
+            first_step=totals.first_step,
+            step_norms=np.vstack(totals.step_norms),
             first_weight_norms=self._weight_norms
             if self._weight_norms.shape == weight_norms.shape
             else weight_norms,
-            first_loss=self._batch_loss("first"),
-            loss=self._batch_loss("last"),
+            first_loss=recorder.first_loss,
+            loss=float(np.mean(logs.get("loss", np.nan))),
         )
         recorder.begin_epoch()
-        self._weight_norms = weight_norms
-        if self.history.layers != recorder.table.names or not self.history.records:
-            self.history = GradientHistory(recorder.table.names, recorder.table.sizes)
-        if epoch == self._first_epoch:
-            self._backup.save("layers", {"names": self.history.layers, "sizes": self.history.sizes})
+        self._weight_norms, self._measured = weight_norms, None
+        if self.history.layers != table.names or not self.history.records:
+            self.history = GradientHistory(table.names, table.sizes)
         self.history.records.append(record)
         self._backup.save(f"epoch_{epoch}", vars(record))
-        if logs is not None:
-            logs["grad_min"] = float(np.fmin.reduce(record.norms))
-            logs["grad_max"] = float(np.fmax.reduce(record.norms))
+        logs["grad_min"] = float(np.fmin.reduce(record.norms))
+        logs["grad_max"] = float(np.fmax.reduce(record.norms))
         if self._writer:
             for row in _tables.spread(len(record.norms), _TENSORBOARD_LAYERS):
                 tag = f"gradient_norm/{self.history.layers[row]}"
                 self._writer.add_scalar(tag, record.norms[row], epoch)
             self._writer.flush()
-        if epoch == self._first_epoch or len(self.history.records) == 1:
-            self._setting = from_history.Setting.of(self.model, recorder.table)
-        if self.verbose and not self._has_spoken:
+        if self.verbose and not (self._has_spoken or self._is_cleared):
             self._speak()
 
     def _speak(self) -> None:
-        for finding in self.report().findings:
-            if finding.kind in ("vanishing", "exploding") and not self._has_spoken:
-                self._has_spoken = True
-                what = f"gradients are {finding.kind} in {some_names(finding.layers)}"
-                print(f"GradientMonitor: {what}. See monitor.report() or kv.diagnose(model, x, y).")
+        def alarming(findings: list[Finding]) -> list[Finding]:
+            return [f for f in findings if f.kind in ("vanishing", "exploding") and f.layers]
+
+        # The model is measured only if its gradients would be alarming in one that has stalled.
+        if not alarming(from_history.gradient_findings(self.history, self._setting, "stalls")[0]):
+            return
+        report = self.report()
+        self._is_cleared = bool(report.learned)
+        for finding in alarming(report.findings)[:1]:
+            self._has_spoken = True
+            what = _tables.printable(
+                f"gradients are {finding.kind} in {some_names(finding.layers)}"
+            )
+            print(f"GradientMonitor: {what}. See monitor.report() or kv.diagnose(model, x, y).")
 
     def report(self) -> Report:
-        """Judge the gradients seen so far by the rules of `kv.diagnose`."""
+        """Judge the gradients seen so far by the rules of `kv.diagnose`.
+
+        The first call runs the model on a few of its training batches, to see whether it has
+        learned more than a constant prediction.
+        """
         self.history.require_data()
-        return from_history.judge(self.history, self._setting)
+        return from_history.judge(self.history, self._setting, self._measure())
+
+    def _measure(self) -> Measured:
+        if self._measured is None and self._running:
+            self._measured, self._last_weights = self._running.measure(self._last_weights), None
+        return self._measured or Measured(Standing(obstacle="the model is not at hand"), [])
 
     def on_train_end(self, logs: dict | None = None) -> None:
         self._close_writer()
+        if self.needs_batches and self._measured is None:
+            if sum(math.prod(weight.shape) for weight in self.model.weights) > _KEPT_WEIGHTS:
+                self._measure()
+            else:
+                self._last_weights = Snapshot.take(self.model)
+
+    def on_interrupt(self) -> None:
+        self.on_train_end()
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self.history.records:
+            self._measure()
+        return {**super().__getstate__(), "_writer": None, "_last_weights": None}
 
     def _close_writer(self) -> None:
         if self._writer:

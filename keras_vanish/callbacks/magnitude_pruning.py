@@ -1,33 +1,30 @@
 """A callback that prunes the smallest weights, gradually, during `fit`."""
 
-import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import partial
-from typing import Any
+from collections.abc import Sequence
 
 import keras
-import numpy as np
 
-from keras_vanish import _backend, _checks, _structure
-from keras_vanish._backend import keras_internals
+from keras_vanish import _checks
+from keras_vanish._fit.callback import FitCallback
 from keras_vanish.callbacks import _masks
-from keras_vanish.callbacks._step import StepCallback
-from keras_vanish.callbacks.plateau_stopping import PlateauStopping
-from keras_vanish.layers import DeepStack
+from keras_vanish.callbacks._masking import MaskingHook, prunable
 
 _WINDOW_SHARE = 0.6
 _STEPS_PER_ROUND, _FEWEST_ROUNDS, _MOST_ROUNDS = 100, 8, 50
+# A single pass over data of unknown length is planned as if it had this many steps.
+_ASSUMED_STEPS = 500
+# Whole numbers of weights can miss a sparsity by this much.
+_SAME_SPARSITY = 0.005
 
 
-class MagnitudePruning(StepCallback):
+class MagnitudePruning(FitCallback):
     """Sets the smallest weights to zero on a cubic schedule, and keeps them there.
 
     The sparsity at progress `p` through the window is `sparsity * (1 - (1 - p) ** 3)`. Kernels
     are pruned; biases, normalisation gains, embeddings and frozen layers are not. The model
-    gains no wrapper or mask. `PlateauStopping` and `EarlyStopping` in the same `fit` wait for
-    the end of the window, so the weights that they restore are fully pruned.
+    gains no wrapper or mask. In the same `fit`, `PlateauStopping`, `EarlyStopping` and a
+    `ModelCheckpoint` with `save_best_only` choose their best epoch among the fully pruned ones.
 
     Args:
         sparsity: The final fraction of zeros.
@@ -41,6 +38,8 @@ class MagnitudePruning(StepCallback):
         current_sparsity: The fraction of the prunable weights that is pruned now. It is also
             in `logs`, as `sparsity`.
     """
+
+    _goes_first = True
 
     def __init__(
         self,
@@ -65,40 +64,44 @@ class MagnitudePruning(StepCallback):
             raise _checks.refusal("exclude", rule, exclude, "Try exclude=[model.layers[-1]].")
         self.start_epoch, self.end_epoch, self.exclude = start_epoch, end_epoch, exclude
         self.current_sparsity = 0.0
-        self._kernels: list[tuple[_structure.Part, keras.Variable, _backend.Cell]] = []
+        self.hook: MaskingHook | None = None
+        # The window, in epochs, and the epoch at whose end pruning must be over in any case.
+        self._start, self._end, self._last_epoch = 0.0, 0.0, 0
+        self._steps: int | None = None
+        self._epoch = self._batch = 0
+        # How far through the window the masks are. Below 0 there are none yet.
+        self._round = -1.0
+        self._has_cut = False
 
     def on_train_begin(self, logs: dict | None = None) -> None:
+        if self.model.built:
+            prunable(self.model, self.exclude)
         super().on_train_begin(logs)
-        epochs, first = self.params["epochs"], self._fit.get("initial_epoch", 0)
+        fit = self._fit
+        first, epochs = fit.epochs.start, fit.epochs.stop
         for name, value in (("start_epoch", self.start_epoch), ("end_epoch", self.end_epoch)):
             if value is not None and value > (last := epochs - (name == "start_epoch")):
                 rule = f"at most {last} in a fit of {epochs} epochs"
                 raise _checks.refusal(name, rule, value, "Lower it, or train for more epochs.")
-        start = first if self.start_epoch is None else self.start_epoch
-        self._set_window(start, self.end_epoch)
-        self._steps, self._round, self.current_sparsity = self.params["steps"], -1.0, 0.0
-        if self.model.built:
-            self._select()
-
-    def _set_window(self, start: int, end: float | None) -> None:
-        if end is None:
-            end = start + _WINDOW_SHARE * (self.params["epochs"] - start)
-        self._start, self._end = min(start, end), end
-
-    def _arranged(self, callbacks: list) -> list:
-        stoppers = (PlateauStopping, keras.callbacks.EarlyStopping)
-        others = [_Waiting(c, self) if isinstance(c, stoppers) else c for c in callbacks]
-        # First, to write `logs` for the others; and last, to prune whatever weights they restore.
-        finish = keras.callbacks.LambdaCallback(on_train_end=lambda logs: self._finish())
-        return [self, *(c for c in others if c is not self), finish]
+        start, end = first if self.start_epoch is None else self.start_epoch, self.end_epoch
+        self._steps = fit.steps
+        if fit.is_one_pass or (len(fit.epochs) == 1 and not fit.steps):
+            start, epochs, self._steps = first, first + 1, _ASSUMED_STEPS
+            end = None if end is None or end > first else end
+        self._end = start + _WINDOW_SHARE * (epochs - start) if end is None else end
+        self._start, self._last_epoch = min(start, self._end), epochs - 1
+        self._round, self._has_cut, self.current_sparsity = -1.0, False, 0.0
+        if not (self.hook and self.hook.serves(self.model)):
+            self.hook = MaskingHook(self.model, self.exclude)
 
     def start(self, epoch: int) -> None:
-        self._rearrange(self._arranged)
         # The masks need no backup: they are the zeros of the restored weights.
-        saved = self._backup.load("schedule") if epoch else {}
-        if saved:
-            self._set_window(saved["start"], saved["end"])
+        if saved := self._backup.load("schedule") if epoch else {}:
+            self._start, self._end = saved["start"], saved["end"]
             self._steps = self._steps or saved["steps"]
+
+    def is_settled(self) -> bool:
+        return self._round == 1
 
     def on_epoch_begin(self, epoch: int, logs: dict | None = None) -> None:
         super().on_epoch_begin(epoch, logs)
@@ -109,19 +112,29 @@ class MagnitudePruning(StepCallback):
         self._advance(self._epoch + (batch / self._steps if self._steps else 0))
         super().on_train_batch_begin(batch, logs)
 
+    def on_test_begin(self, logs: dict | None = None) -> None:
+        # The callback may also be given to `evaluate`, outside any fit.
+        if self._running and self._running.is_training:
+            self._catch_up()
+
     def on_epoch_end(self, epoch: int, logs: dict | None = None) -> None:
+        self._catch_up()
         self._steps = self._steps or self._batch + 1
-        if epoch + 1 == self.params["epochs"] and self._round < 1:
-            self._advance(epoch + 1)
-            self._apply_masks()
-        self._backup.save(
-            "schedule", {"start": self._start, "end": self._end, "steps": self._steps}
-        )
+        schedule = {"start": self._start, "end": self._end, "steps": self._steps}
+        self._backup.save("schedule", schedule)
         if logs is not None:
             logs["sparsity"] = self.current_sparsity
 
+    def _catch_up(self) -> None:
+        """Give the model the form that it would have if the fit ended now, before it is judged."""
+        assert self.hook
+        if self._epoch >= self._last_epoch:
+            self._advance(self._epoch + 1)
+        self.hook.flush()
+
     def _advance(self, epochs_done: float) -> None:
         """Prune again if a new round is due."""
+        assert self.hook
         window = self._end - self._start
         rounds = int(window * (self._steps or 0)) // _STEPS_PER_ROUND
         rounds = min(max(rounds, _FEWEST_ROUNDS), _MOST_ROUNDS)
@@ -129,116 +142,29 @@ class MagnitudePruning(StepCallback):
             due = rounds
         else:
             due = int(max(epochs_done - self._start, 0) / window * rounds) if window else 0
-        if due / rounds > self._round and self.model.built:
-            self._round = due / rounds
-            self._prune(_masks.cubic_schedule(self.sparsity, self._round))
-
-    def _prune(self, sparsity: float) -> None:
-        """Choose new masks. The next update applies them."""
-        self.cells()
-        blocks = [
-            _structure.applied_value(part, kernel).reshape(len(part.row_names), -1)
-            for part, kernel, _ in self._kernels
-        ]
-        masks = _masks.keep_largest(blocks, sparsity, self.sparsity, self.scope)
-        for (part, kernel, cell), mask in zip(self._kernels, masks):
-            keep = mask.reshape(kernel.shape)
-            cell.set(keep.astype(_backend.mask_dtype(kernel.dtype), copy=False))
-            if isinstance(part.layer, DeepStack):
-                part.layer.prune(keep)
-        kept = int(sum(map(np.count_nonzero, masks)))
-        self.current_sparsity = 1 - kept / sum(mask.size for mask in masks)
-
-    def _apply_masks(self) -> None:
-        for part, kernel, cell in self._kernels:
-            keep = _backend.host_view(cell.value) > 0
-            if isinstance(part.layer, DeepStack):
-                part.layer.prune(keep)
-            else:
-                # Adding 0 turns -0.0 into 0.0, which compresses better.
-                kernel.assign(_backend.host_view(kernel.value) * keep + 0)
-
-    def _finish(self) -> None:
-        if self._round < 0:
+        if due / rounds <= self._round or not self.model.built:
             return
-        # Averaged or restored weights have replaced the ones that the step masked.
-        self._apply_masks()
-        if self._round < 1:
+        if self._round < 0:
+            self._has_cut = self.hook.sparsity() < self.sparsity - _SAME_SPARSITY
+        self._round = due / rounds
+        now = _masks.cubic_schedule(self.sparsity, self._round)
+        self.current_sparsity = self.hook.prune(now, self.sparsity, self.scope)
+        if self._round == 1 and self._has_cut:
+            self._fit.forget_best_checkpoints()
+
+    def on_interrupt(self) -> None:
+        if self.hook and self.model.built:
+            self.hook.flush()
+
+    def finish(self) -> None:
+        if not (self.hook and self.model.built and self._fit.epochs):
+            return
+        # A stopper may have gone back to an earlier epoch, or no epoch was left after a crash.
+        wanted = self.current_sparsity if self._round == 1 else self.sparsity
+        self.current_sparsity = min(self.hook.sparsity(), wanted)
+        if self.current_sparsity < wanted - _SAME_SPARSITY:
             warnings.warn(
                 f"Training stopped before pruning ended, at sparsity {self.current_sparsity:.2f} "
                 f"of {self.sparsity}. Fit again with the same callback to go on.",
                 stacklevel=2,
             )
-
-    def _select(self) -> list[tuple[_structure.Part, keras.Variable]]:
-        parts = _structure.parts(self.model)
-        named = {part.name: part.layer for part in parts} | {x.name: x for x in self.model.layers}
-        spared: set[int] = set()
-        for item in self.exclude:
-            layer = named.get(item) if isinstance(item, str) else item
-            if layer is None:
-                rule = "layers of the model"
-                raise _checks.refusal("exclude", rule, item, "See `model.summary()` for the names.")
-            spared.update(map(id, layer.weights))
-        chosen = {
-            id(kernel): (part, kernel)
-            for part in parts
-            for kernel in _structure.kernels(part)
-            if kernel.trainable and id(kernel) not in spared
-        }
-        if not chosen:
-            rule = "a model with a trainable kernel to prune"
-            raise _checks.refusal(
-                "model", rule, self.model, "Unfreeze a layer or shorten `exclude`."
-            )
-        return list(chosen.values())
-
-    def cells(self) -> list[_backend.Cell]:
-        if not self._kernels:
-            self._kernels = [
-                (
-                    part,
-                    kernel,
-                    _backend.Cell(np.ones(kernel.shape, _backend.mask_dtype(kernel.dtype))),
-                )
-                for part, kernel in self._select()
-            ]
-        return [cell for _, _, cell in self._kernels]
-
-    def drop_cells(self) -> None:
-        self._kernels = []
-
-    @contextmanager
-    def around_update(
-        self, grads: list, variables: list[keras.Variable], loss_scale: Callable
-    ) -> Iterator[None]:
-        self.cells()
-        with ExitStack() as stack:
-            for _, kernel, cell in self._kernels:
-                stack.enter_context(keras_internals.constrained(kernel, partial(_masked, cell)))
-            yield
-
-
-def _masked(mask: _backend.Cell, constraint: Callable | None, weight: Any) -> Any:
-    if constraint is not None:
-        # The user's constraint sees the pruned kernel, so that a norm it sets is the final one.
-        weight = constraint(_masked(mask, None, weight))
-    # On TensorFlow a product is several times faster than `where`.
-    return weight * mask.value
-
-
-class _Waiting:
-    """Stands in for a stopper in one `fit`, and delays its start until pruning is over."""
-
-    def __init__(self, stopper: keras.callbacks.Callback, pruning: MagnitudePruning) -> None:
-        self.stopper, self.pruning = stopper, pruning
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.stopper, name)
-
-    def on_epoch_end(self, epoch: int, logs: dict | None = None) -> None:
-        # Validation must have seen the final mask, unless no such epoch is left.
-        first = min(math.floor(self.pruning._end), self.pruning.params["epochs"] - 1)
-        start = max(first, self.stopper.start_from_epoch)
-        with _backend.replaced(self.stopper, "start_from_epoch", start):
-            self.stopper.on_epoch_end(epoch, logs)

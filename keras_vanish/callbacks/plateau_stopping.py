@@ -1,26 +1,45 @@
 """Early stopping that says why."""
 
 import math
+from dataclasses import dataclass, field, fields
+from functools import cache
+from typing import Any
 
-import keras
-import numpy as np
-
-from keras_vanish import _checks, _metrics
+from keras_vanish import _checks, _metrics, _optimizers, _progress, _tables
+from keras_vanish._fit.callback import FitCallback
+from keras_vanish._fit.snapshot import Snapshot
 from keras_vanish.callbacks import _stop_rules
-from keras_vanish.callbacks._base import FitCallback
 from keras_vanish.callbacks._stop_rules import Point
 
 _EXPLANATIONS = {
     "target": "{monitor} reached the target",
     "plateau": "{monitor} has stopped improving",
     "overfitting": "{monitor} is getting worse while the training loss falls",
-    "never_learned": "{monitor} has made no real progress since the start",
+    "never_learned": "the model does no better than a constant prediction",
     "diverged": "the loss or {monitor} is NaN, infinite or blown up",
 }
+_UNMEASURED = "{monitor} has made no real progress in this fit"
 _NEXT_STEPS = {
     "never_learned": " Run kv.diagnose(model, x, y) to find the cause.",
     "diverged": " Lower the learning rate, or run kv.diagnose(model, x, y) on a fresh model.",
 }
+
+
+@dataclass
+class _Run:
+    """What the stopper remembers within one fit. `sign` is -1 if higher values are better."""
+
+    sign: int
+    points: list[Point] = field(default_factory=list)
+    best: Point | None = None
+    weights: Snapshot | None = None
+    saved_epochs: list[int] = field(default_factory=list)
+    to_beat: float = math.inf
+    wait: int = 0
+    # The number and the loss of the earliest batch seen in this epoch.
+    first_batch: tuple[float, float] = (math.inf, math.nan)
+    # Why the model could not be compared with a constant prediction.
+    caveat: str = ""
 
 
 class PlateauStopping(FitCallback):
@@ -31,8 +50,9 @@ class PlateauStopping(FitCallback):
         patience: How many validated epochs without improvement to wait.
         min_delta: The smallest improvement that counts, as a fraction of the value to beat.
         target: Stop as soon as the metric is this good.
-        restore_best_weights: End with the weights of the best epoch, however the fit ends.
-        mode: "min", "max", or "auto" to infer it from the metric.
+        restore_best_weights: End with the weights of the best epoch, whether the fit is stopped,
+            runs out of epochs or is interrupted by Ctrl-C.
+        mode: "min", "max", or "auto" for a loss or a metric that says which is better.
         relative: False makes `min_delta` an absolute amount.
         start_from_epoch: Before this epoch only divergence stops the run.
         verbose: 1 prints `message` on stopping; 0 is silent.
@@ -45,6 +65,8 @@ class PlateauStopping(FitCallback):
         stopped_epoch: The epoch at which it stopped the run, or None.
         message: One line that says all this.
     """
+
+    needs_batches = True
 
     def __init__(
         self,
@@ -70,113 +92,150 @@ class PlateauStopping(FitCallback):
         self.relative = _checks.flag("relative", relative)
         self.start_from_epoch = _checks.integer("start_from_epoch", start_from_epoch, 0, low=0)
         self.verbose = _checks.choice("verbose", verbose, (1, 0))
-        self._reset()
-
-    def _reset(self) -> None:
         self.reason: str | None = None
         self.best: float | None = None
         self.best_epoch: int | None = None
         self.stopped_epoch: int | None = None
         self.message = ""
-        self._points: list[Point] = []
-        self._best_point: Point | None = None
-        self._best_weights: list[np.ndarray] | None = None
-        self._saved_epochs: list[int] = []
-        self._to_beat, self._wait, self._sign = math.inf, 0, 1
+        self._run = _Run(sign=1)
 
     def on_train_begin(self, logs: dict | None = None) -> None:
+        sign = _metrics.sign(self.model, self.monitor, self.mode)
         super().on_train_begin(logs)
-        self._reset()
+        self.reason = self.best = self.best_epoch = self.stopped_epoch = None
+        self.message, self._run = "", _Run(sign)
+        if self.monitor.startswith("val_") and _metrics.is_from_keras(self.model, self.monitor):
+            self._fit.require_validation(self.monitor)
 
     def start(self, epoch: int) -> None:
+        run = self._run
         for saved in self._backup.load_epochs(epoch):
-            self._sign, counts = saved.pop("sign"), saved.pop("counts")
-            self._follow(Point(**saved), counts)
-        if self.best_epoch is not None:
-            self._best_weights = list(self._backup.load(f"best_{self.best_epoch}").values()) or None
-            self._saved_epochs = [self.best_epoch]
+            point = Point(*(saved[item.name] for item in fields(Point)))
+            if not saved.get("is_broken"):
+                self._follow(point, saved["counts"])
+            if saved.get("reason"):
+                run.caveat = saved["caveat"]
+                self._stop(saved["reason"], point.epoch)
+        if run.best and self.restore_best_weights:
+            run.saved_epochs = [run.best.epoch]
+            run.weights = Snapshot.load(self.model, self._backup, f"best_{run.best.epoch}")
+            if run.weights:
+                self._fit.catch_ctrl_c()
+            else:
+                # A best epoch whose weights are lost cannot be restored, so the search starts anew.
+                run.best, run.to_beat, self.best, self.best_epoch = None, math.inf, None, None
+
+    def on_epoch_begin(self, epoch: int, logs: dict | None = None) -> None:
+        super().on_epoch_begin(epoch, logs)
+        self._run.first_batch = (math.inf, math.nan)
+
+    def on_train_batch_end(self, batch: int, logs: dict | None = None) -> None:
+        # Background dispatch may deliver batches out of order.
+        if logs and "loss" in logs and batch < self._run.first_batch[0]:
+            self._run.first_batch = (batch, float(logs["loss"]))
 
     def on_epoch_end(self, epoch: int, logs: dict | None = None) -> None:
-        logs = logs or {}
+        logs, run = logs or {}, self._run
+        if self.reason:
+            return  # The fit was stopped, crashed, and was resumed for a last batch.
         if self.monitor not in logs:
-            if self._awaits_validation(epoch, logs):
+            if self._awaits_validation(epoch):
                 return
-            raise _metrics.missing(self.monitor, list(logs))
-        self._sign = _metrics.sign(self.model, self.monitor, self.mode)
-        point = Point(
-            epoch,
-            self._sign * float(logs[self.monitor]),
+            raise _metrics.missing(self.monitor, logs)
+        error, loss = (
+            run.sign * _metrics.value(logs, self.monitor),
             float(logs.get("loss", math.nan)),
-            self._batch_loss("first"),
-            self._batch_loss("last"),
         )
-        skips_overflows = isinstance(self.model.optimizer, keras.optimizers.LossScaleOptimizer)
-        if _stop_rules.is_broken(point, logs, skips_overflows):
-            self._stop("diverged", epoch)
-            return
-        counts = epoch >= self.start_from_epoch
-        best = self._follow(point, counts)
-        if best is point and self.restore_best_weights:
+        point = Point(epoch, error, loss, run.first_batch[1])
+        loss_counts = "loss" in logs and not _optimizers.scales_loss(self.model.optimizer)
+        is_broken = not math.isfinite(error) or (loss_counts and not math.isfinite(loss))
+        counts = epoch >= self.start_from_epoch and self._fit.is_settled
+        if not is_broken and self._follow(point, counts) and self.restore_best_weights:
             self._keep_weights(epoch)
-        self._backup.save(f"epoch_{epoch}", {**vars(point), "sign": self._sign, "counts": counts})
-        if self._sign > 0 and _stop_rules.blown_up(self._points, best):
-            self._stop("diverged", epoch)
-        elif counts and self.target is not None and point.error <= self._sign * self.target:
-            self._stop("target", epoch)
-        elif self._wait >= max(self.patience, 1):
-            chance = _metrics.chance_loss(self.model)
-            reason = _stop_rules.why_stalled(self._points, best, self.monitor, self._sign, chance)
+        reason = "diverged" if is_broken else self._reason_to_stop(counts)
+        state = {"counts": counts, "is_broken": is_broken, "reason": reason, "caveat": run.caveat}
+        self._backup.save(f"epoch_{epoch}", {**vars(point), **state})
+        if reason:
             self._stop(reason, epoch)
 
-    def _awaits_validation(self, epoch: int, logs: dict) -> bool:
+    def _awaits_validation(self, epoch: int) -> bool:
         """Say whether `validation_freq` skipped this epoch and the metric may yet appear."""
-        return (
-            self.monitor.startswith("val_")
-            and self._fit["validates"]
-            and self._fit.get("validation_freq", 1) != 1
-            and not any(name.startswith("val_") for name in logs)
-        )
+        validated = self._fit.validated
+        skipped = validated and not validated(epoch) and any(map(validated, self._fit.epochs))
+        return self.monitor.startswith("val_") and bool(skipped)
 
-    def _follow(self, point: Point, counts: bool) -> Point:
-        """Take in one epoch, and return the best so far."""
-        self._points.append(point)
+    def _follow(self, point: Point, counts: bool) -> bool:
+        """Take in one epoch, and say whether it is the best so far."""
+        run = self._run
+        run.points.append(point)
         # The first epoch that counts replaces any best of the warm-up.
-        is_first = counts and self._to_beat == math.inf
-        if self._best_point is None or is_first or point.error < self._best_point.error:
-            self._best_point = point
-            self.best, self.best_epoch = self._sign * point.error, point.epoch
+        is_first = counts and run.to_beat == math.inf
+        if run.best is None or is_first or point.error < run.best.error:
+            run.best = point
+            self.best, self.best_epoch = run.sign * point.error, point.epoch
         if counts:
-            margin = self.min_delta * (abs(self._to_beat) if self.relative else 1.0)
-            if is_first or point.error < self._to_beat - margin:
-                self._to_beat, self._wait = point.error, 0
+            margin = self.min_delta * (abs(run.to_beat) if self.relative else 1.0)
+            if is_first or point.error < run.to_beat - margin:
+                run.to_beat, run.wait = point.error, 0
             else:
-                self._wait += 1
-        return self._best_point
+                run.wait += 1
+        return run.best is point
+
+    def _reason_to_stop(self, counts: bool) -> str:
+        run = self._run
+        is_over = run.wait >= max(self.patience, 1)
+        standing = cache(lambda: self._fit.measure().standing)
+        if _stop_rules.diverged(run.points, standing, is_over):
+            return "diverged"
+        if counts and self.target is not None and run.points[-1].error <= run.sign * self.target:
+            return "target"
+        if not (is_over and run.best):
+            return ""
+        skill, run.caveat = standing().skill, standing().obstacle
+        if run.weights and not math.isnan(skill) and not _progress.learned(skill):
+            # The model may have learned, and then collapsed.
+            skill = max(skill, self._fit.measure(run.weights).standing.skill)
+        return _stop_rules.why_stalled(run.points, run.best, self.monitor, run.sign, skill)
 
     def _keep_weights(self, epoch: int) -> None:
-        self._best_weights = self.model.get_weights()
-        self._backup.save(f"best_{epoch}", {str(i): w for i, w in enumerate(self._best_weights)})
+        run = self._run
+        averaged = self.monitor.startswith("val_") and self._fit.validates_averages
+        run.weights = Snapshot.take(self.model, averaged)
+        run.weights.save(self._backup, f"best_{epoch}")
+        self._fit.catch_ctrl_c()
         # The model's own backup may be one epoch behind ours, so the previous best stays.
-        self._saved_epochs.append(epoch)
-        if len(self._saved_epochs) > 2:
-            self._backup.remove(f"best_{self._saved_epochs.pop(0)}")
+        run.saved_epochs.append(epoch)
+        if len(run.saved_epochs) > 2:
+            self._backup.remove(f"best_{run.saved_epochs.pop(0)}")
 
     def _stop(self, reason: str, epoch: int) -> None:
         self.reason, self.stopped_epoch = reason, epoch
         self.model.stop_training = True
 
+    def on_interrupt(self) -> None:
+        self._conclude("Training was interrupted.", speaks=bool(self._run.weights))
+
     def on_train_end(self, logs: dict | None = None) -> None:
-        if self.stopped_epoch is None:
-            self.message = "Training ended with no reason to stop early."
-        else:
-            why = _EXPLANATIONS[str(self.reason)].format(monitor=self.monitor)
-            self.message = f"Stopped after epoch {self.stopped_epoch + 1} ({self.reason}): {why}."
+        self._conclude("Training ended with no reason to stop early.", speaks=bool(self.reason))
+
+    def _conclude(self, ending: str, speaks: bool) -> None:
+        run = self._run
+        if self.stopped_epoch is not None:
+            is_unmeasured = self.reason == "never_learned" and run.caveat
+            why = _UNMEASURED if is_unmeasured else _EXPLANATIONS[str(self.reason)]
+            why = why.format(monitor=self.monitor)
+            ending = f"Stopped after epoch {self.stopped_epoch + 1} ({self.reason}): {why}."
         if self.best_epoch is not None:
-            self.message += f" Best: {self.best:.4g} in epoch {self.best_epoch + 1}"
-            self.message += ", restored." if self._best_weights else "."
-        self.message += _NEXT_STEPS.get(str(self.reason), "")
-        if self._best_weights:
-            self.model.set_weights([np.asarray(weight) for weight in self._best_weights])
-            self._best_weights = None
-        if self.verbose and self.reason:
-            print(self.message)
+            ending += f" Best: {self.best:.4g} in epoch {self.best_epoch + 1}"
+            ending += ", restored." if run.weights else "."
+        if run.caveat:
+            ending += f" The model was not compared with a constant, because {run.caveat}."
+        self.message = ending + _NEXT_STEPS.get(str(self.reason), "")
+        if run.weights:
+            run.weights.restore(self.model)
+            run.weights = None
+        if self.verbose and speaks:
+            print(_tables.printable(self.message))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_run": _Run(sign=1)}

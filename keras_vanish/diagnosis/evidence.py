@@ -2,12 +2,11 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
-# Whether training beats a constant prediction. "unknown" means that too few steps were run.
-Progress = Literal["learns", "slow", "stalls", "unknown"]
+from keras_vanish._progress import Progress
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,11 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_vanish import _checks, _cloning, _data, _optimizers, _seeds
+from keras_vanish import _checks, _cloning, _data, _optimizers, _progress, _seeds
 from keras_vanish._data import to_numpy, to_tensors
+from keras_vanish._progress import Progress
 from keras_vanish.diagnosis import flow_rules, heads, rate_rule, readings, scale_rules, trial
-from keras_vanish.diagnosis.evidence import Evidence, Progress
+from keras_vanish.diagnosis.evidence import Evidence
 from keras_vanish.diagnosis.probe import Probe
 from keras_vanish.diagnosis.report import Finding, Report, some_names
 
@@ -83,7 +84,9 @@ class Examination:
                 f"In {self.trial.steps} trial steps on {self.probe.sample.rows:,} rows, training "
                 f"removed {max(self.trial.skill, 0):.0%} of the loss of a constant prediction."
             )
-        self.report = Report(findings, self.evidence.layers, self.evidence.measurements(), notes)
+        learned = _progress.verdict(self.trial.progress) if self.trial else None
+        layers, measurements = self.evidence.layers, self.evidence.measurements()
+        self.report = Report(findings, layers, measurements, notes, learned)
 
     def adopt(self, trainer: trial.Trainer, tried: trial.Trial) -> None:
         """Judge again after the model was compiled with the optimizer of another trial."""
@@ -194,11 +197,8 @@ class Examination:
     def _try_training(self, steps: int) -> list[Finding]:
         """Run the trial. A loss that cannot be computed is a finding."""
         probe, optimizer = self.probe, self.model.optimizer
-        guesses: list = [None] * len(self.look.output_makers)
-        for head in self.heads:
-            guesses[head.index] = head.best_constant()
         try:
-            probe.prepare_loss(self.look, guesses)
+            probe.prepare_loss(self.look, self.heads)
             to_numpy(
                 probe.gradients(
                     probe.weights, probe.state, to_tensors(next(probe.sample.batches()))

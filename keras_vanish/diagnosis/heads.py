@@ -5,9 +5,8 @@ from typing import Any
 
 import keras
 import numpy as np
-from keras import tree
 
-from keras_vanish import _metrics
+from keras_vanish import _constant, _metrics
 from keras_vanish.diagnosis.report import Finding
 
 _RANGES = {
@@ -40,6 +39,7 @@ class Head:
     predictions: np.ndarray
     targets: np.ndarray
     loss: Any
+    sample_weights: np.ndarray | None = None
     is_rescaled: bool = False
     convolution: str | None = None
 
@@ -57,22 +57,21 @@ class Head:
 
     @property
     def settings(self) -> dict[str, Any]:
-        return self.loss.get_config() if isinstance(self.loss, keras.losses.Loss) else {}
+        return _metrics.loss_settings(self.loss)
 
-    def best_constant(self) -> np.ndarray | None:
-        """Return the best prediction that ignores the inputs, where the loss makes it plain."""
-        y, family = self.targets, self.family
-        if family == "sparse" and self.settings.get("axis", -1) == -1:
-            labels = y[(y >= 0) & (y < self.units)].astype("int64")
-            mean = np.bincount(labels, minlength=self.units) / max(labels.size, 1)
-        elif family != "other" and y[0].size == self.predictions[0].size:
-            mean = y.astype("float64").mean(0).reshape(self.predictions.shape[1:])
-        else:
-            return None
-        if self.settings.get("from_logits"):
-            mean = np.clip(mean, 1e-7, 1 - 1e-7)
-            mean = np.log(mean / (1 - mean) if family == "binary" else mean)
-        return mean.astype(keras.config.floatx())
+    def cut(self, rows: int) -> "Head":
+        weights = None if self.sample_weights is None else self.sample_weights[:rows]
+        return replace(self, targets=self.targets[:rows], sample_weights=weights)
+
+    def constants(self) -> list[np.ndarray]:
+        """Return the predictions that ignore the inputs and may be the best such."""
+        logits = bool(self.settings.get("from_logits"))
+        return _constant.candidates(self.predictions, self.targets, self.sample_weights, logits)
+
+    def perfect(self) -> list[np.ndarray]:
+        return _constant.perfect(
+            self.predictions, self.targets, bool(self.settings.get("from_logits"))
+        )
 
 
 @dataclass(frozen=True)
@@ -82,17 +81,6 @@ class HeadFix:
     activation: str | None = None
     units: int | None = None
     loss: Any = None
-
-
-def per_output(values: Any, outputs: Any, names: list[str]) -> list | None:
-    """Line up losses, targets or loss weights with the flat outputs, as `compile` does."""
-    count = len(tree.flatten(outputs))
-    if isinstance(values, dict) and not isinstance(outputs, dict):
-        return [values.get(name) for name in names] if len(names) == count else None
-    if isinstance(values, dict):
-        return tree.flatten({key: values.get(key) for key in outputs})
-    flat = tree.flatten(values)
-    return flat * count if not tree.is_nested(values) else flat if len(flat) == count else None
 
 
 def mismatch(head: Head, learns: bool) -> tuple[Finding, HeadFix | None] | None:

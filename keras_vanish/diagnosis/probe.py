@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import keras
@@ -12,7 +13,10 @@ from keras import ops, tree
 from keras_vanish import _backend, _data, _structure
 from keras_vanish._backend import keras_internals
 from keras_vanish._data import to_numpy, to_tensors
+from keras_vanish.diagnosis import standing
+from keras_vanish.diagnosis.heads import Head
 from keras_vanish.diagnosis.tracer import Tracer, Visit
+from keras_vanish.models import _logits
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,8 @@ class Probe:
             to_tensors([variable.numpy().copy() for variable in variables])
             for variables in (self.trainable, self._fixed)
         )
-        self._loss = keras_internals.copy_of_loss(model)
+        self.loss = keras_internals.copy_of_loss(model)
+        self._placed = standing.Constant()
         self._guesses: list[np.ndarray | None] = []
         self.gradients = _backend.compiled(self._gradients)
         # Without loss scaling, healthy float16 gradients round to zero.
@@ -54,7 +59,8 @@ class Probe:
 
     def _forward(self, x: Any) -> Any:
         options = {"training": True} if keras_internals.takes_training(self.model) else {}
-        return self.model(x, **options)
+        with _logits.unchecked():
+            return self.model(x, **options)
 
     def look(self, rows: int) -> Look:
         tracer = Tracer(self.parts)
@@ -70,20 +76,36 @@ class Probe:
         outputs, tensors = to_numpy(_backend.compiled_once(forward)(self.weights, self.state, x))
         return Look(rows, outputs, makers, tracer.visits, tensors)
 
-    def prepare_loss(self, look: Look, guesses: list[np.ndarray | None]) -> None:
-        """Set each output's best constant prediction; None stands for the batch's mean output."""
-        self._guesses = guesses
-        if self._loss is not None and tree.is_nested(look.outputs):
-            # A loss of several outputs makes variables, which it cannot do while traced.
-            self._loss(to_tensors(self.sample.take(slice(look.rows))[1]), to_tensors(look.outputs))
+    def prepare_loss(self, look: Look, heads: list[Head]) -> None:
+        """Choose each output's best constant. None stands for the batch's mean output."""
+        flat = tree.flatten(look.outputs)
+        self._guesses = [None] * len(flat)
+        if self.loss is None:
+            return
+        rows = min(self.sample.rows, standing.affordable_rows(flat))
+        _, y, weights = to_tensors((None, *self.sample.take(slice(rows))[1:]))
+        constants = [output.mean(0) for output in flat]
+
+        def loss_with(index: int, value: np.ndarray) -> float:
+            constants[index] = value
+            tiled = [np.repeat(constant[None], rows, 0) for constant in map(np.asarray, constants)]
+            outputs = to_tensors(tree.pack_sequence_as(look.outputs, tiled))
+            return np.nan_to_num(float(ops.sum(self.loss(y, outputs, weights))), nan=np.inf)
+
+        # This also builds the loss, which cannot make its variables while traced.
+        for head in heads:
+            _, *options = head.cut(rows).constants()
+            best = min(options, key=partial(loss_with, head.index), default=None)
+            self._guesses[head.index] = best
+        if not self.loss.built and tree.is_nested(look.outputs):
+            loss_with(0, constants[0])
 
     def _constant(self, outputs: Any) -> Any:
-        def broadcast(output: Any, guess: np.ndarray | None) -> Any:
-            value = ops.mean(output, 0) if guess is None else ops.cast(guess, output.dtype)
-            return ops.stop_gradient(ops.zeros_like(output) + value)
-
-        flat = map(broadcast, tree.flatten(outputs), self._guesses)
-        return tree.pack_sequence_as(outputs, list(flat))
+        flat = [
+            self._placed(output, value=ops.mean(output, 0) if guess is None else guess)
+            for output, guess in zip(tree.flatten(outputs), self._guesses)
+        ]
+        return tree.pack_sequence_as(outputs, flat)
 
     def _gradients(self, weights: list, state: list, batch: tuple) -> tuple:
         """Return [loss, loss of a constant prediction, penalties in both], gradients and state."""
@@ -91,9 +113,9 @@ class Probe:
         def losses(weights: list) -> tuple:
             with self._scope(weights, state) as scope:
                 outputs = self._forward(batch[0])
-                loss = keras_internals.compute_loss(self.model, self._loss, batch, outputs)
+                loss = keras_internals.compute_loss(self.model, self.loss, batch, outputs)
                 constant = self._constant(outputs)
-                constant = keras_internals.compute_loss(self.model, self._loss, batch, constant)
+                constant = keras_internals.compute_loss(self.model, self.loss, batch, constant)
                 values = [loss, constant, sum(map(ops.sum, self.model.losses), 0.0)]
             values = ops.stack([ops.cast(ops.sum(value), "float32") for value in values])
             new_state = [scope.get_current_value(variable) for variable in self._fixed]

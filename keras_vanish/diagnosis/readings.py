@@ -11,9 +11,10 @@ from keras_vanish import _structure
 from keras_vanish._data import to_numpy
 from keras_vanish.diagnosis import tracer
 from keras_vanish.diagnosis.evidence import Signal
-from keras_vanish.diagnosis.heads import Head, per_output
+from keras_vanish.diagnosis.heads import Head
 from keras_vanish.diagnosis.probe import Look, Probe
 from keras_vanish.diagnosis.scale_rules import Scale
+from keras_vanish.diagnosis.standing import output_heads
 from keras_vanish.layers import DeepStack
 
 NORMS = (layers.BatchNormalization, layers.GroupNormalization, layers.LayerNormalization)
@@ -25,16 +26,12 @@ def output_names(model: keras.Model) -> list[str]:
 
 def heads(probe: Probe, look: Look) -> list[Head]:
     """Pair each output that has a loss with that loss and its targets."""
-    model, names = probe.model, output_names(probe.model)
-    losses = per_output(model.loss, look.outputs, names)
-    targets = per_output(probe.sample.data[1], look.outputs, names)
     result = []
-    for index, (out, loss, y) in enumerate(
-        zip(tree.flatten(look.outputs), losses or [], targets or [])
-    ):
-        if loss is None or y is None or not np.ndim(out) or "y" in probe.sample.non_finite:
+    for head in output_heads(probe.model, probe.loss, look.outputs, probe.sample.data):
+        index, is_paired = head.index, head.loss is not None and head.targets is not None
+        if not (is_paired and np.ndim(head.predictions)) or "y" in probe.sample.non_finite:
             continue
-        head = Head(index, f"output {index}", None, out, y, loss)
+        head = replace(head, name=f"output {index}")
         if visit := look.output_makers[index]:
             part = visit.maker().part
             head = replace(

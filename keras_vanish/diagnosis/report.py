@@ -31,7 +31,8 @@ class Finding:
 
     Attributes:
         kind: "non_finite", "output_mismatch", "input_scale", "target_scale", "symmetric",
-            "saturated", "exploding", "dead_units", "vanishing", "disconnected" or "learning_rate".
+            "saturated", "exploding", "dead_units", "vanishing", "disconnected", "learning_rate"
+            or "unexplained".
         layers: The names of the layers concerned.
         evidence: What was measured, in a sentence.
         remedy: The line to change.
@@ -47,7 +48,7 @@ class Finding:
     def __str__(self) -> str:
         where = f" in {some_names(self.layers)}" if self.layers else ""
         evidence = textwrap.fill(self.evidence, 96, initial_indent="   ", subsequent_indent="   ")
-        return f"{self.kind}{where}\n{evidence}\n   Fix: {self.remedy}"
+        return _tables.printable(f"{self.kind}{where}\n{evidence}\n   Fix: {self.remedy}")
 
 
 @dataclass(frozen=True, repr=False)
@@ -60,12 +61,14 @@ class Report:
         measurements: For each measure, an array with one value for each of `layers`. NaN marks
             a value that does not apply.
         notes: What could not be inspected, and how far the trial went.
+        learned: Whether the model beat the best constant prediction. None means not known.
     """
 
     findings: list[Finding]
     layers: list[str]
     measurements: dict[str, np.ndarray]
     notes: list[str] = field(default_factory=list)
+    learned: bool | None = None
 
     def _table(self) -> tuple[list[str], list[list], str]:
         keys = [k for k in _TITLES if np.isfinite(self.measurements.get(k, np.nan)).any()]
@@ -75,13 +78,15 @@ class Report:
 
     def _verdict(self) -> str:
         numbered = [f"{number}. {finding}" for number, finding in enumerate(self.findings, 1)]
-        return (
-            "\n".join(numbered) or "No findings: nothing measured stops this model from learning."
-        )
+        if numbered:
+            return "\n".join(numbered)
+        if self.learned:
+            return "No findings: nothing measured stops this model from learning."
+        return "No cause was found, but this model has not been shown to learn. See the notes."
 
     def __repr__(self) -> str:
         sections = (self._verdict(), _tables.as_text(*self._table()), "\n".join(self.notes))
-        return "\n\n".join(filter(None, sections))
+        return _tables.printable("\n\n".join(filter(None, sections)))
 
     def _repr_html_(self) -> str:
         notes = "".join(f"<p>{html.escape(note)}</p>" for note in self.notes)

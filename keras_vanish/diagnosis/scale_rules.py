@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_vanish.diagnosis.evidence import Progress
+from keras_vanish._progress import Progress
 from keras_vanish.diagnosis.heads import Head
 from keras_vanish.diagnosis.report import Finding
 

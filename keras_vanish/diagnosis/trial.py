@@ -8,9 +8,9 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_vanish import _backend, _optimizers, _structure
+from keras_vanish import _backend, _optimizers, _progress, _structure
 from keras_vanish._data import to_numpy, to_tensors
-from keras_vanish.diagnosis.evidence import Progress
+from keras_vanish._progress import Progress
 from keras_vanish.diagnosis.probe import Look, Probe
 
 MAX_STEPS = 300
@@ -39,12 +39,8 @@ class Trial:
 
     @property
     def progress(self) -> Progress:
-        # A model that came in trained has nothing to prove.
-        if self.skill >= 0.7 or min(self.skill, self.first_skill) >= 0.3:
-            return "learns"
-        if self.steps < ENOUGH_STEPS and not self.blew_up:
-            return "unknown"
-        return "slow" if self.skill >= 0.15 else "stalls"
+        is_trained = _progress.stage(self.first_skill, True, False) == "learns"
+        return _progress.stage(self.skill, is_trained, self.steps >= ENOUGH_STEPS or self.blew_up)
 
 
 def seconds_per_sample(look: Look) -> float:
@@ -121,7 +117,7 @@ def _skill(first: np.ndarray, recent: np.ndarray) -> float:
         return -math.inf
     loss, constant, penalties = recent.mean(0, dtype="float64")
     if abs(constant - penalties) > 1e-6 * abs(constant):
-        return float((constant - loss) / abs(constant - penalties))
+        return float(_progress.skill(loss, constant, penalties))
     # With `add_loss` alone no prediction can be compared, so the start is the yardstick.
     start = first[:, 0].mean(dtype="float64")
-    return float((start - loss) / abs(start)) if start else 1.0
+    return float(_progress.skill(loss, start)) if start else 1.0

@@ -60,7 +60,6 @@ class DeepStack(keras.Layer):
     ) -> None:
         super().__init__(**kwargs)
         self.depth = _checks.integer("depth", depth, 100)
-        _memory.check_size(self.depth, "1 or more", 2 * self.depth, self.depth)
         _checks.integer("depth", depth, 100, high=by_depth.MAX_DEPTH)
         total = self.depth if total_depth is None else total_depth
         self.total_depth = _checks.integer("total_depth", total, depth, depth, by_depth.MAX_DEPTH)
@@ -78,7 +77,9 @@ class DeepStack(keras.Layer):
 
     def build(self, input_shape: tuple) -> None:
         depth, width = self.depth, input_shape[-1]
-        _memory.check_size(depth, width, depth * width * (width + 1), depth * width)
+        # A saved model is built too, and may be wanted for inference alone.
+        sizes = {"depth": depth, "width": width}
+        _memory.check_size(sizes, depth * width * (width + 1), 0, _memory.HOLDING_BYTES)
         gain = 1 / math.sqrt(self.total_depth) if self.residual else 1.0
 
         def initial(shape: tuple, dtype: str) -> Any:

@@ -1,4 +1,4 @@
-"""Dense, BatchNormalization and Activation as one layer."""
+"""Dense, a norm and Activation as one layer."""
 
 from functools import partial
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import keras
 
 from keras_vanish import _checks
-from keras_vanish.layers._recipe import Recipe, build_all, call_all
+from keras_vanish.layers._recipe import Recipe, build_all, call_all, upgraded
 
 
 def dense_layers(recipe: Recipe, units: int, name: str, **kwargs: Any) -> list[keras.Layer]:
@@ -17,14 +17,14 @@ def dense_layers(recipe: Recipe, units: int, name: str, **kwargs: Any) -> list[k
 
 @keras.saving.register_keras_serializable("keras_vanish")
 class DenseBlock(keras.Layer):
-    """A Dense layer, BatchNormalization, an activation and optional dropout.
+    """A Dense layer, a norm, an activation and optional dropout.
 
     Args:
         units: The output width.
         activation: A name (also "prelu"), function or activation layer.
         initializer: The kernel's. "auto" is `kv.initializers.for_activation(activation)`.
-        normalization: BatchNormalization "before" or "after" the activation, or None. "auto"
-            is "before", or None for SELU.
+        normalization: "layer" for LayerNormalization before the activation, "before" or "after"
+            for BatchNormalization on that side, or None. "auto" is "layer", or None for SELU.
         dropout: The rate after the activation. SELU gets `AlphaDropout`.
         seed: Makes the weights and the dropout repeatable.
     """
@@ -58,3 +58,7 @@ class DenseBlock(keras.Layer):
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "units": self.units, **self._recipe.get_config()}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "DenseBlock":
+        return super().from_config(upgraded(config))

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 
 from keras_vanish import _checks
-from keras_vanish.layers._recipe import Recipe, build_all, call_all
+from keras_vanish.layers._recipe import Recipe, build_all, call_all, upgraded
 
 
 class _Residual(keras.Layer):
@@ -42,7 +42,7 @@ class _Residual(keras.Layer):
                 branch += [*activate, linear]
             else:
                 # The last activation comes after the sum; a norm before it stays on the branch.
-                cut = int(recipe.norm_position == "before") if is_last else len(activate)
+                cut = int(recipe.norms_before) if is_last else len(activate)
                 branch += [linear, *activate[:cut]]
                 tail = activate[cut:]
         self.branch, self.tail = branch, tail
@@ -68,6 +68,10 @@ class _Residual(keras.Layer):
     def get_config(self) -> dict[str, Any]:
         own = {"depth": self.depth, "preactivation": self.preactivation, "rezero": self.rezero}
         return {**super().get_config(), **self._recipe.get_config(), **own}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "_Residual":
+        return super().from_config(upgraded(config))
 
 
 @keras.saving.register_keras_serializable("keras_vanish")
@@ -120,7 +124,7 @@ class ResidualConv2D(_Residual):
         kernel_size: The side of each convolution's window.
         strides: The first convolution's stride.
         activation, initializer, normalization, dropout, depth, preactivation, rezero, seed: As
-            for `ResidualDense`.
+            for `ResidualDense`. Here "layer" normalises each image as a whole.
     """
 
     def __init__(
@@ -138,7 +142,7 @@ class ResidualConv2D(_Residual):
         seed: int | None = None,
         **kwargs: Any,
     ) -> None:
-        recipe = Recipe(activation, initializer, normalization, dropout, seed)
+        recipe = Recipe(activation, initializer, normalization, dropout, seed, for_images=True)
         super().__init__(recipe, depth, preactivation, rezero, **kwargs)
         self.filters = _checks.integer("filters", filters, 16)
         self.kernel_size = _pair("kernel_size", kernel_size, 3)

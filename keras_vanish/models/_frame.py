@@ -1,14 +1,17 @@
-"""What every builder shares: the input, the input noise and the output layer."""
+"""What every builder shares: the input, its noise and scale, and the output layer."""
 
+import math
 import sys
 from collections.abc import Sequence
 from typing import Any
 
 import keras
+import numpy as np
 from keras import layers
 
-from keras_vanish import _activations, _checks
+from keras_vanish import _activations, _checks, _memory
 from keras_vanish.layers._recipe import Recipe
+from keras_vanish.models import _stock_like
 
 
 class Frame:
@@ -40,7 +43,22 @@ class Frame:
             raise _checks.refusal("input_noise", rule, input_noise, "Standardise the inputs first.")
         self.name = name
 
-    def assemble(self, body: list[keras.Layer], recipe: Recipe) -> keras.Model:
+    def check_size(self, depth: int, width: Any, body: int, units: int, ends: tuple) -> None:
+        """`body` and `ends` count the weights of the hidden layers, and of the first and last."""
+        sizes: dict[str, Any] = {"depth": depth, "width": width}
+        culprit = "width" if depth < np.max(width) else "depth"
+        if max(ends) > body and np.max(width) < max(math.prod(self.input_shape), self.outputs):
+            culprit = "input_shape" if ends[0] > ends[1] else "outputs"
+        sizes.update(input_shape=self.input_shape, outputs=self.outputs)
+        units += math.prod(self.input_shape) + self.outputs
+        _memory.check_size({culprit: sizes.pop(culprit), **sizes}, body + sum(ends), units)
+
+    def assemble(self, shaping: list, body: list[keras.Layer], recipe: Recipe) -> keras.Model:
+        """`shaping` holds the layers that bring the input into the shape that `body` takes."""
+        if recipe.normalization == "auto":
+            dtype = "float64" if keras.config.dtype_policy().name == "float64" else "float32"
+            body = [_stock_like.Normalization(name="standardise", dtype=dtype), *body]
+        body = [*shaping, *body]
         initializer, noise_seed = recipe.kernel_initializer("linear"), next(recipe.seeds)
         if self.input_noise:
             body = [layers.GaussianNoise(self.input_noise, noise_seed, name="input_noise"), *body]
@@ -50,7 +68,7 @@ class Frame:
         is_layer = activation == "prelu" or isinstance(activation, keras.Layer)
         fused = None if is_layer else activation
         head = [
-            layers.Dense(
+            _stock_like.Dense(
                 self.outputs, fused, kernel_initializer=initializer, name="output", **options
             )
         ]

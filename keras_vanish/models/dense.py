@@ -9,7 +9,7 @@ import keras
 import numpy as np
 from keras import layers
 
-from keras_vanish import _activations, _checks, _memory
+from keras_vanish import _activations, _checks
 from keras_vanish.initializers.by_depth import MAX_DEPTH
 from keras_vanish.layers import DeepStack, ResidualDense, ShapedActivation
 from keras_vanish.layers._recipe import Recipe
@@ -39,10 +39,10 @@ def mlp(
     """Build a network without skip connections that trains at any depth.
 
     Up to 6 hidden layers, or if `initializer` or `normalization` is chosen, the model is stock
-    Dense, BatchNormalization and Activation layers. Otherwise it is built around a `DeepStack`.
+    layers. Otherwise it is built around a `DeepStack`.
 
     >>> [layer.name for layer in mlp(64, 10, depth=1).layers]
-    ['dense_1', 'dense_1_norm', 'dense_1_act', 'output']
+    ['standardise', 'dense_1', 'dense_1_act', 'output']
 
     Args:
         input_shape: The shape of one sample. More than one axis is flattened.
@@ -51,8 +51,11 @@ def mlp(
         width: The units in each hidden layer, as one number or a list.
         activation: A name (also "prelu"), function or activation layer.
         initializer: For the kernels. "auto" suits the activation and the depth.
-        normalization: BatchNormalization "before" or "after" each activation, None, or "auto".
-        output_activation: None gives logits, so compile with `from_logits=True`.
+        normalization: "auto" standardises the inputs, and adds a norm only where one is needed.
+            "layer" is LayerNormalization before each activation, "before" and "after" are
+            BatchNormalization on that side, and None is no norm at all.
+        output_activation: None gives logits, so compile with `from_logits=True`. A loss that
+            expects probabilities is then refused before the first step.
         seed: Makes the weights, dropout and input noise repeatable.
         dropout: The rate after each hidden layer, or once after a `DeepStack`.
         input_noise: The deviation of Gaussian noise on the inputs, in training only.
@@ -65,10 +68,11 @@ def mlp(
     if _needs_stack(recipe, widths, recompute):
         body = _stacked(recipe, widths, residual=False, recompute=recompute)
     else:
-        check_stock_count(len(widths), 2 + bool(recipe.norm_position) + bool(dropout), _USE_AUTO)
+        recipe.drop_needless_norm()
+        check_stock_count(len(widths), 2 + bool(recipe.norm_kind) + bool(dropout), _USE_AUTO)
         blocks = (dense_layers(recipe, units, f"dense_{i + 1}") for i, units in enumerate(widths))
         body = [layer for block in blocks for layer in block]
-    return frame.assemble(_flatten(frame) + body, recipe)
+    return frame.assemble(_flatten(frame), body, recipe)
 
 
 def residual_mlp(
@@ -103,7 +107,9 @@ def residual_mlp(
     }
     if _needs_stack(recipe, widths, recompute) and preactivation and not rezero:
         body = _stacked(recipe, widths, residual=True, recompute=recompute)
-        return frame.assemble(_flatten(frame) + body, recipe)
+        return frame.assemble(_flatten(frame), body, recipe)
+    if len(widths) <= STOCK_DEPTH:
+        recipe.drop_needless_norm()
     check_stock_count(len(widths), 0.5, _USE_AUTO)
     stem, *activate = dense_layers(recipe, widths[0], "dense_1")
     blocks: list[keras.Layer] = []
@@ -112,7 +118,7 @@ def residual_mlp(
             options = {**recipe.for_block(), **order, "name": f"block_{len(blocks) + 1}"}
             blocks.append(ResidualDense(units, depth=size, **options))
     body = [stem, *blocks, *activate] if preactivation else [stem, *activate, *blocks]
-    return frame.assemble(_flatten(frame) + body, recipe)
+    return frame.assemble(_flatten(frame), body, recipe)
 
 
 def block_depths(depth: int) -> list[int]:
@@ -131,14 +137,19 @@ def _widths(frame: Frame, depth: int | None, width: Any) -> list[int]:
         if not widths or (depth is not None and _checks.integer("depth", depth, 3) != len(widths)):
             rule = f"one number, or a list with one for each hidden layer (depth={depth})"
             raise _checks.refusal("width", rule, width, "Give a list without `depth`.")
-        weights = sum(a * b for a, b in pairwise([ends[0], *widths, ends[1]]))
-        _memory.check_size(len(widths), max(widths), weights, sum(widths))
+        body, outer = sum(a * b for a, b in pairwise(widths)), (widths[0], widths[-1])
+        frame.check_size(len(widths), max(widths), body, sum(widths), _products(ends, outer))
     else:
         depth = 3 if depth is None else _checks.integer("depth", depth, 3)
         width = _checks.integer("width", width, 64)
-        _memory.check_size(depth, width, width * ((depth - 1) * width + sum(ends)), depth * width)
+        body = (depth - 1) * width * (width + 1)
+        frame.check_size(depth, width, body, depth * width, _products(ends, (width, width)))
         widths = [width] * _checks.integer("depth", depth, 1000, high=MAX_DEPTH)
     return widths
+
+
+def _products(first: tuple, second: tuple) -> tuple:
+    return tuple(a * b for a, b in zip(first, second))
 
 
 def _needs_stack(recipe: Recipe, widths: list[int], recompute: bool) -> bool:

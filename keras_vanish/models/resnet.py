@@ -8,7 +8,7 @@ from typing import Any
 import keras
 from keras import layers
 
-from keras_vanish import _checks, _memory
+from keras_vanish import _checks
 from keras_vanish.layers import ResidualConv2D
 from keras_vanish.layers._recipe import Recipe
 from keras_vanish.models._frame import Frame, check_stock_count
@@ -41,7 +41,7 @@ def resnet(
             the filters of each stage. Every stage after the first halves the image.
     """
     frame = Frame(input_shape, outputs, output_activation, input_noise, name)
-    recipe = Recipe(activation, initializer, normalization, dropout, seed)
+    recipe = Recipe(activation, initializer, normalization, dropout, seed, for_images=True)
     if len(frame.input_shape) not in (2, 3):
         rule = "(height, width, channels) or (height, width)"
         raise _checks.refusal("input_shape", rule, input_shape, "For flat data use `residual_mlp`.")
@@ -53,7 +53,9 @@ def resnet(
     pixels, per_stage = math.prod(frame.input_shape[:2]), depth // len(stages) + 1
     weights = sum(9 * filters**2 * per_stage for filters in stages)
     units = sum(pixels * filters * per_stage // 4**i for i, filters in enumerate(stages))
-    _memory.check_size(depth, width, weights, units)
+    channels = math.prod(frame.input_shape[2:])
+    ends = (9 * channels * stages[0], stages[-1] * frame.outputs)
+    frame.check_size(depth, width, weights, units, ends)
     check_stock_count(depth, 0.5, "Lower `depth`.")
 
     conv = partial(layers.Conv2D, stages[0], 3, padding="same", data_format="channels_last")
@@ -66,7 +68,7 @@ def resnet(
         label = f"block_{index + 1}"
         blocks.append(ResidualConv2D(stages[stage], 3, strides, depth=size, name=label, **options))
     body = [stem, *blocks, *activate] if preactivation else [stem, *activate, *blocks]
-    if len(frame.input_shape) == 2:
-        body.insert(0, layers.Reshape((*frame.input_shape, 1), name="add_channel"))
+    is_grey = len(frame.input_shape) == 2
+    shaping = [layers.Reshape((*frame.input_shape, 1), name="add_channel")] if is_grey else []
     pool = layers.GlobalAveragePooling2D(data_format="channels_last", name="pool")
-    return frame.assemble([*body, pool], recipe)
+    return frame.assemble(shaping, [*body, pool], recipe)

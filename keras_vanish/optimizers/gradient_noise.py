@@ -77,12 +77,12 @@ class GradientNoise(keras.optimizers.Optimizer):
         self.inner_optimizer = inner
         self.eta, self.gamma, self.seed = eta, gamma, seed
         entropy = np.random.randint(2**62, dtype="int64") if seed is None and eta else seed
-        words = _backend.from_chief([_seeds.derive(entropy, word) for word in range(2)])
+        words = [_seeds.derive(entropy, word) for word in range(2)]
         # A variable, so that checkpoints carry it even where the seed was None.
         self._key = self.add_variable(
             (2,),
             lambda shape, dtype: ops.convert_to_tensor(words, dtype),
-            dtype="int32",
+            dtype=_backend.COUNTER_DTYPE,
             aggregation="only_first_replica",
             name="noise_key",
         )
@@ -125,6 +125,7 @@ class GradientNoise(keras.optimizers.Optimizer):
         if not self.inner_optimizer.built:
             self.inner_optimizer.build(variables)
         keras_internals.adopt_variables(self, variables)
+        _backend.share_key(self._key)
         self.built = True
 
     def apply_gradients(self, grads_and_vars: Any) -> Any:

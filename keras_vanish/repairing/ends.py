@@ -8,9 +8,10 @@ from keras import layers, tree
 
 from keras_vanish import _cloning
 from keras_vanish._backend import keras_internals
+from keras_vanish._metrics import per_output
 from keras_vanish.diagnosis import readings, scale_rules
 from keras_vanish.diagnosis.examination import Examination
-from keras_vanish.diagnosis.heads import Head, HeadFix, per_output
+from keras_vanish.diagnosis.heads import Head, HeadFix
 from keras_vanish.diagnosis.tracer import Visit
 from keras_vanish.repairing.edit import Edit, can_wrap, is_frozen, swappable, unique_name
 from keras_vanish.repairing.result import Change

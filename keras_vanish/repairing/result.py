@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import keras
 
+from keras_vanish import _tables
 from keras_vanish.diagnosis.report import Report, some_names
 
 
@@ -18,7 +19,7 @@ class Change:
 
     def __str__(self) -> str:
         lost = f" New weights in {some_names(self.discarded)}." if self.discarded else ""
-        return f"{self.description}, because {self.reason}.{lost}"
+        return _tables.printable(f"{self.description}, because {self.reason}.{lost}")
 
 
 @dataclass(frozen=True, repr=False)
@@ -48,7 +49,7 @@ class Repair:
         lines = [f"{number}. {change}" for number, change in enumerate(self.changes, 1)]
         lines = lines or ["No changes."]
         lines += [f"Not repaired: {finding}" for finding in self.after.findings]
-        return "\n".join([*lines, *self.notes])
+        return _tables.printable("\n".join([*lines, *self.notes]))
 
     def _repr_html_(self) -> str:
         return f"<pre>{html.escape(repr(self))}</pre>"

@@ -1,0 +1,10 @@
+"""One view of the running `fit`, for all our callbacks.
+
+| Module | Its job |
+| --- | --- |
+| `running` | Finds the `fit` call, and calls its callbacks in the order that ours need |
+| `callback` | The base classes |
+| `detour` | Runs callback code inside the compiled step |
+| `batches` | Keeps a few of the training batches |
+| `snapshot`, `backup` | State in memory, and on disk |
+"""

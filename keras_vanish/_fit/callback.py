@@ -1,0 +1,67 @@
+"""The base class of our callbacks."""
+
+from typing import Any
+
+import keras
+
+from keras_vanish._fit.backup import Backup
+from keras_vanish._fit.detour import StepHook
+from keras_vanish._fit.running import RunningFit
+
+
+class FitCallback(keras.callbacks.Callback):
+    """A callback with a view of its `fit`, a backup, and perhaps a hook inside the step."""
+
+    # Lets Keras keep dispatching batch hooks in the background.
+    async_safe = True
+    # Whether `RunningFit.batches` must be filled.
+    needs_batches = False
+    # Whether it runs before the user's other callbacks.
+    _goes_first = False
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.hook: StepHook | None = None
+        self._running: RunningFit | None = None
+        self._backup = Backup()
+
+    @property
+    def _fit(self) -> RunningFit:
+        if self._running is None:
+            raise RuntimeError("This callback has no fit. Call its `on_train_begin` first.")
+        return self._running
+
+    def start(self, epoch: int) -> None:
+        """Prepare to train from `epoch`, which `BackupAndRestore` may have chosen."""
+
+    def is_settled(self) -> bool:
+        """Say whether the model has its final form, so that an epoch may count as the best."""
+        return True
+
+    def on_interrupt(self) -> None:
+        """Act on Ctrl-C, after which Keras calls no `on_train_end`."""
+
+    def finish(self) -> None:
+        """Act after every callback's `on_train_end`."""
+
+    def on_train_begin(self, logs: dict | None = None) -> None:
+        self._running = RunningFit.join(self)
+        self._backup = self._running.backup_for(self)
+
+    # In a loop of the user's own, each callback drives its own view.
+
+    def on_epoch_begin(self, epoch: int, logs: dict | None = None) -> None:
+        if not self._fit.is_seen:
+            self._fit.begin_epoch(epoch)
+
+    def on_train_batch_begin(self, batch: int, logs: dict | None = None) -> None:
+        if not self._fit.is_seen:
+            self._fit.prepare_step()
+
+    def on_train_end(self, logs: dict | None = None) -> None:
+        if not self._fit.is_seen:
+            self.finish()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Keep settings and results. The model and the compiled step belong to this process."""
+        return {**vars(self), "_model": None, "hook": None, "_running": None, "_backup": Backup()}
