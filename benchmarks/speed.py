@@ -24,6 +24,7 @@ for backend in args.backends:
         ["-c", IMPORT_COST],
         [here / "step_cost.py"],
         [here / "long_runs.py"],
+        [here / "compare_speed.py"],
         [here / "depth_speed.py", *data],
         [here / "diagnosis.py", *data, "--cases", *TIMED_CASES, "--applications", "ResNet50:224"],
     ):

@@ -86,7 +86,7 @@ class Projection(keras.Layer):
         self.scale = np.random.rand(6).astype("float32")
 
     def call(self, x):
-        return x * self.scale
+        return keras.ops.multiply(x, self.scale)
 
 
 class HalvesTheRate(keras.callbacks.Callback):
@@ -100,7 +100,7 @@ class HalvesTheRate(keras.callbacks.Callback):
     ids=["alike", "random rate", "random constant"],
 )
 def test_runs_are_those_of_separate_fits(make):
-    options = {"epochs": 2, "batch_size": 4, "validation_split": 0.1, "verbose": 0}
+    options = {"epochs": 3, "batch_size": 4, "validation_split": 0.1, "verbose": 0}
     options["callbacks"], rows = [HalvesTheRate()], regression(50)
     result = kv.compare({"a": make}, *rows, seeds=[3, 4], **options)
     keras.utils.set_random_seed(4)

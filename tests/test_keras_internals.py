@@ -18,7 +18,7 @@ NAMES = {
     "layer": "_build_shapes_dict _flatten_layers _inbound_nodes _layers _metrics "
     "_non_trainable_variables _outbound_nodes _get_call_context",
     "model": "_call_has_training_arg _compile_config _compile_loss _compile_metrics _compute_loss "
-    "_initial_epoch _should_eval",
+    "_eval_epoch_iterator _initial_epoch _should_eval",
     "tensor": "_keras_history",
     "swap": "_ema_weights_in_model",
     "graph": "_inputs_struct _outputs_struct _loss_tracker _run_through_graph",

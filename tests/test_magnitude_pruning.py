@@ -128,7 +128,7 @@ def test_the_last_validation_score_is_that_of_the_model_that_the_user_gets(case)
 def test_a_long_generator_is_pruned_gradually_and_has_time_to_recover():
     pruning, seen, batch = MagnitudePruning(0.8), [], regression(8)
     look = keras.callbacks.LambdaCallback(
-        on_train_batch_end=lambda *_: seen.append(pruning.current_sparsity)
+        on_train_batch_end=lambda batch, logs: seen.append(pruning.current_sparsity)
     )
     fit(two_layers(width=50), ((batch for _ in range(320)),), pruning, look, batch_size=None)
     assert len(set(seen)) == 9 and seen[-20:] == [pytest.approx(0.8)] * 20

@@ -196,7 +196,7 @@ def test_ctrl_c_restores_the_best_weights(how):
         stopper := PlateauStopping("loss", mode="max", verbose=0),
         keras.callbacks.LambdaCallback(
             on_epoch_end=lambda *_: seen.append(model.get_weights()),
-            on_train_batch_end=lambda *_: how == "in a callback" and press(),
+            on_train_batch_end=lambda batch, logs: how == "in a callback" and press(),
         ),
         Crash(2 if how == "raised" else -1),
     ]

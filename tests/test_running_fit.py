@@ -127,7 +127,8 @@ def test_kept_batches_are_bounded_and_span_the_epoch():
 @pytest.mark.any_backend
 def test_results_print_on_a_stdout_that_has_only_ascii():
     model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2, name="θ")])
-    model.compile("sgd", "mse")
+    # TensorFlow allows such a name only outside a graph.
+    model.compile("sgd", "mse", run_eagerly=True)
     monitor, out = kv.callbacks.GradientMonitor(), io.TextIOWrapper(io.BytesIO(), "ascii")
     fit(model, regression(), monitor)
     with contextlib.redirect_stdout(out):

@@ -38,6 +38,7 @@ group_norms = _active.group_norms
 host_view = _active.host_view
 is_chief = _active.is_chief
 layer_outputs = _active.layer_outputs
+lighten = _active.lighten
 make_train_function = _active.make_train_function
 mask_dtype = _active.mask_dtype
 observed_updates = _active.observed_updates

@@ -276,6 +276,10 @@ def gains_from_grouping(model: keras.Model) -> bool:
     return is_plain and _stacks_batches() and not convolves
 
 
+def lighten(epoch_iterator: Any) -> None:
+    """Make `fit` draw the same batches from small arrays at less cost, where that is possible."""
+
+
 def scope_of(model: keras.Model) -> AbstractContextManager:
     """Inside it, variables can be made for the model."""
     return nullcontext()

@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_vanish._backend import gaussian, keras_internals, norm_blocks, stateful
-from keras_vanish._backend.patching import intercepted
+from keras_vanish._backend.patching import intercepted, replaced
 from keras_vanish._backend.scan_gradient import LayerScan
 
 # Below this many entries, a call into XLA costs more than it saves.
@@ -246,6 +246,34 @@ def value_and_grad(function: Callable, weights: list) -> tuple[Any, list]:
 
 def gains_from_grouping(model: keras.Model) -> bool:
     return model.distribute_strategy.num_replicas_in_sync == 1
+
+
+def lighten(epoch_iterator: Any) -> None:
+    # Keras's pipeline for arrays takes 10 ms to start, four times in each validated epoch.
+    dataset, adapter = epoch_iterator._distributed_dataset, epoch_iterator.data_adapter
+    specs = tf.nest.flatten(dataset.element_spec)
+    is_dense = isinstance(dataset, tf.data.Dataset) and all(type(s) is tf.TensorSpec for s in specs)
+    # Only the adapter for arrays has both. Before it counted epochs, it shuffled from the global
+    # seed, which a pass here would advance.
+    if not (is_dense and hasattr(adapter, "_inputs") and hasattr(adapter, "_epoch")):
+        return
+
+    def one_pass() -> Any:
+        return tf.nest.map_structure(lambda *parts: tf.concat(parts, 0), *dataset)
+
+    rows = one_pass()
+    if adapter._shuffle == "batch":
+        return
+    if adapter._shuffle:
+        with replaced(adapter, "_epoch", adapter._epoch + 1):
+            pairs = zip(tf.nest.flatten(rows), tf.nest.flatten(one_pass()))
+        if not all(np.array_equal(first, second) for first, second in pairs):
+            return
+    light = tf.data.Dataset.from_tensor_slices(rows)
+    light = light.batch(adapter.batch_size, drop_remainder=not adapter.has_partial_batch)
+    options = tf.data.Options()
+    options.autotune.enabled = options.experimental_optimization.apply_default_optimizations = False
+    epoch_iterator._distributed_dataset = light.with_options(options)
 
 
 def scope_of(model: keras.Model) -> AbstractContextManager:

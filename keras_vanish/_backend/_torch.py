@@ -166,6 +166,10 @@ def gains_from_grouping(model: keras.Model) -> bool:
     return False
 
 
+def lighten(epoch_iterator: Any) -> None:
+    pass
+
+
 def scope_of(model: keras.Model) -> AbstractContextManager:
     return nullcontext()
 

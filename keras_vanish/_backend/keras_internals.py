@@ -216,6 +216,11 @@ def validates_after(model: keras.Model, epoch: int, validation_freq: Any) -> boo
     return model._should_eval(epoch, validation_freq)
 
 
+def validation_iterator(model: keras.Model) -> Any:
+    """Return the source of the running fit's validation batches, once it has validated."""
+    return model._eval_epoch_iterator
+
+
 def resumed_epoch(model: keras.Model) -> int | None:
     """Return the epoch at which `BackupAndRestore` has told `fit` to go on."""
     return model._initial_epoch

@@ -16,7 +16,7 @@ from keras_vanish._backend import keras_internals
 
 _PLAIN = (bool, bytes, complex, float, int, range, slice, str, type(None), np.generic, np.dtype)
 # Initializers and generators matter only through the variables that they fill.
-_SPENT = (keras.Initializer, keras.random.SeedGenerator)
+_SPENT = (keras.Initializer, keras.random.SeedGenerator, types.GeneratorType)
 # The objects that a model is made of. A user's own kind of object is compared by identity.
 _OPENED = (keras.Operation, keras.Optimizer, keras.Metric, keras.Loss, keras.KerasTensor)
 
@@ -48,13 +48,22 @@ def _open(item: Any, positions: dict[int, int]) -> tuple[Any, list]:
     if isinstance(item, keras.Variable):
         if id(item) not in positions:
             return _Same(item), []
-        settings = [item.shape, item.dtype, item.trainable, item.constraint, item.regularizer]
+        settings = [
+            tuple(item.shape),
+            item.dtype,
+            item.trainable,
+            item.constraint,
+            item.regularizer,
+        ]
         return positions[id(item)], settings
     if isinstance(item, np.ndarray) or keras.ops.is_tensor(item):
         array = keras.ops.convert_to_numpy(item)
         return (array.shape, array.dtype, hash(array.tobytes())), []
+    if hasattr(item, "as_list"):  # TensorFlow's shapes.
+        return repr(item), []
     if isinstance(item, dict):
-        return dict, [part for pair in item.items() for part in pair]
+        # A key is a layer's name only by chance, as "dropout" is.
+        return (dict, *item), list(item.values())
     if isinstance(item, list | tuple):
         return list, list(item)
     if isinstance(item, set | frozenset):
@@ -71,7 +80,8 @@ def _open(item: Any, positions: dict[int, int]) -> tuple[Any, list]:
     is_stock = type(item).__module__.startswith(("keras.", "keras_vanish."))
     is_part = is_stock or isinstance(item, _OPENED) or hasattr(item, "get_config")
     if is_part and hasattr(item, "__dict__") and not isinstance(item, type):
-        return type(item), [keras_internals.meaningful_attributes(item)]
+        attributes = keras_internals.meaningful_attributes(item)
+        return (type(item), *attributes), list(attributes.values())
     return _Same(item), []
 
 
@@ -84,7 +94,7 @@ def plain_settings(model: keras.Model) -> list:
 
 
 def _is_setting(name: str, value: Any) -> bool:
-    is_running_state = name.startswith(("_", "stop_")) or name == "built"
+    is_running_state = name.startswith(("_", "stop_")) or name in ("built", "steps_per_execution")
     return isinstance(value, bool | float | int | str) and not is_running_state
 
 

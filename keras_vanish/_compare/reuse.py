@@ -12,9 +12,6 @@ from keras_vanish import _backend
 from keras_vanish._backend import keras_internals
 from keras_vanish._compare import likeness
 
-# Steps in one call. More gain nothing, and the batches of one call are held at once.
-_MIN_GROUP, _MAX_GROUP, _MAX_GROUP_VALUES = 4, 64, 2**22
-
 
 class Host:
     """A spare model that takes on the state of each new one, and gives it back when trained."""
@@ -69,45 +66,13 @@ def _has_one_optimizer(model: keras.Model) -> bool:
 def _state(model: keras.Model) -> list[keras.Variable]:
     given = keras.tree.flatten(keras_internals.given_metrics(model))
     metrics = [*model.metrics, *(metric for metric in given if isinstance(metric, keras.Metric))]
-    return [
-        *model.variables,
-        *model.optimizer.variables,
-        *(v for m in metrics for v in m.variables),
-    ]
+    # A wrapper leaves the counter and the rate that it does not use out of its own `variables`.
+    unused = keras.Optimizer.variables.fget(model.optimizer)
+    counted = [variable for metric in metrics for variable in metric.variables]
+    return [*model.variables, *model.optimizer.variables, *unused, *counted]
 
 
 def _copy(source: keras.Model, target: keras.Model) -> None:
     for old, new in zip(*([*m.variables, *m.optimizer.variables] for m in (source, target))):
         if old is not new:
             new.assign(old.numpy())
-
-
-def group_steps(model: keras.Model, rows: int, values: int, options: dict[str, Any]) -> None:
-    """Run many steps in each call, where that is faster and nobody can tell the difference.
-
-    Args:
-        rows, values: The training rows, and how many values each holds.
-        options: The arguments of `fit`.
-    """
-    size = options.get("batch_size") or 32
-    batches = rows // size
-    most = min(_MAX_GROUP, _MAX_GROUP_VALUES // (size * values), batches)
-    is_plain = (
-        model.steps_per_execution == 1
-        and not model.run_eagerly
-        and not (options.get("steps_per_epoch") or options.get("validation_steps"))
-        and not any(map(_sees_batches, keras.tree.flatten(options.get("callbacks") or [])))
-    )
-    if is_plain and most >= _MIN_GROUP and _backend.gains_from_grouping(model):
-        # Steps that are left over run singly, which on JAX is one more function to compile.
-        sizes = range(most, _MIN_GROUP - 1, -1)
-        model.steps_per_execution = min(sizes, key=lambda n: (batches % n > 0, batches % n - n))
-
-
-def _sees_batches(callback: keras.callbacks.Callback) -> bool:
-    stock = keras.callbacks.Callback
-    hooks = [name for name in vars(stock) if name.startswith("on_") and "batch" in name]
-    return any(
-        getattr(getattr(callback, hook), "__func__", None) is not getattr(stock, hook)
-        for hook in hooks
-    )

@@ -10,7 +10,7 @@ import keras
 
 from keras_vanish import _data, _metrics, _optimizers, _progress
 from keras_vanish._backend import keras_internals
-from keras_vanish._compare import data, reuse
+from keras_vanish._compare import data, overhead
 from keras_vanish.callbacks import GradientMonitor
 from keras_vanish.comparison import Run
 from keras_vanish.diagnosis import standing
@@ -71,16 +71,18 @@ def train(
 ) -> Run:
     x, y = _data.arrays_for(model, job.x, job.y)
     options = dict(job.options)
-    if not _data.is_dataset(x) and model.train_function is None:
-        arrays = _data.leaves((x, y))
-        rows = int(arrays[0].shape[0] * (1 - (options.get("validation_split") or 0)))
-        reuse.group_steps(model, rows, sum(math.prod(a.shape[1:]) for a in arrays), options)
+    extra = overhead.reduce(model, x, y, job.epochs, options)
     if "validation_data" in options:
         options["validation_data"] = data.fresh(options["validation_data"], seed)
     watcher = _Watcher(
         score, recorder, lambda: _data.sample(model, data.fresh(x, seed), y), advance
     )
-    options["callbacks"] = [recorder, *keras.tree.flatten(options.get("callbacks") or []), watcher]
+    options["callbacks"] = [
+        recorder,
+        *keras.tree.flatten(options.get("callbacks") or []),
+        watcher,
+        *extra,
+    ]
     # Building drew random numbers, and the batches must not depend on how many.
     keras.utils.set_random_seed(seed)
     started = time.perf_counter()

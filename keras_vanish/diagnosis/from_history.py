@@ -46,7 +46,7 @@ class Setting:
 def judge(history: GradientHistory, setting: Setting, measured: Measured) -> Report:
     standing, first = measured.standing, history.records[0]
     had_time = sum(record.steps for record in history.records[-MAX_STEPS:]) >= MAX_STEPS
-    progress = _progress.stage(standing.skill, is_trained=True, had_time=had_time)
+    progress = _progress.stage(standing.skill, True, had_time or _progress.learned(standing.skill))
     # Targets that the loss was not made for can drive it down for ever, whatever the model does.
     is_suspect = progress != "learns" or history.records[-1].loss < 0
     findings = _mismatches(measured.heads) if is_suspect else []
@@ -130,6 +130,8 @@ def _negligible(now: Evidence) -> list[Finding]:
     """Find gradients that move nothing. This needs no loss, so it serves a GAN too."""
     zero = now.gradient_norms == 0
     tiny = (now.gradient_norms < _NEGLIGIBLE * now.weight_norms) & now.has_kernel
+    # A model that has learned what there is to learn has no gradient left either.
+    tiny &= not _progress.verdict(now.progress)
     evidence = (
         "The gradient was exactly zero for a whole epoch: the units are dead, the weights are all "
         "zero, or a later step has no derivative."

@@ -73,7 +73,9 @@ def output_heads(model: keras.Model, loss: Any, outputs: Any, data: tuple) -> li
 
 
 def _measure(model: keras.Model, loss: Any, sample: _data.Sample, weights: list[tuple]) -> Measured:
-    mapping = [(variable, ops.convert_to_tensor(value)) for variable, value in weights]
+    # Regularizers read a weight from the scope alone, so every weight must be in it.
+    given = {id(variable): value for variable, value in weights}
+    mapping = [(w, ops.convert_to_tensor(given.get(id(w), w.value))) for w in model.weights]
     options = {"training": True} if keras_internals.takes_training(model) else {}
     found: list[heads.Head] = []
     own, penalties, with_constant, with_targets = [], [], [], []
@@ -89,16 +91,14 @@ def _measure(model: keras.Model, loss: Any, sample: _data.Sample, weights: list[
             loss_with = partial(_loss_with, model, loss, to_tensors(batch), outputs)
             own.append(loss_with({}))
             penalties.append(sum(float(ops.sum(value)) for value in model.losses))
-            with_constant.append(_changes(loss_with, own[-1], constants))
-            with_targets.append(_changes(loss_with, own[-1], [head.perfect() for head in here]))
+            with_constant.append(_losses(loss_with, constants))
+            with_targets.append(_losses(loss_with, [head.perfect() for head in here]))
         if end >= affordable_rows(outputs):
             break
-    # The outputs' losses add up, so each output can have its own best constant.
-    now = float(np.mean(own))
-    constant, perfect = now + _best(with_constant), now + _best(with_targets)
-    if not all(map(len, with_targets[0])):
-        perfect = float(np.mean(penalties))
-    if math.isfinite(now) and not abs(constant - perfect) > _NO_ROOM * max(abs(now), abs(constant)):
+    now, constant = float(np.mean(own)), _lowest(with_constant)
+    knows_targets = all(head.perfect() for head in here)
+    perfect = _lowest(with_targets) if knows_targets else float(np.mean(penalties))
+    if math.isclose(constant, perfect, rel_tol=_NO_ROOM):
         why = "on the rows seen, its loss is the same for a constant and for a perfect prediction"
         return Measured(Standing(obstacle=why), found)
     return Measured(Standing(_progress.skill(now, constant, perfect), constant), found)
@@ -128,12 +128,13 @@ def _loss_with(model: keras.Model, loss: Any, batch: tuple, outputs: Any, swaps:
     return float(ops.sum(keras_internals.compute_loss(model, loss, batch, swapped)))
 
 
-def _changes(loss_with: Callable, own: float, options: list[list[np.ndarray]]) -> list[list[float]]:
-    """For each output, return how each of its `options` changes the loss."""
-    return [[loss_with({i: v}) - own for v in values] for i, values in enumerate(options)]
+def _losses(loss_with: Callable, options: list[list[np.ndarray]]) -> list[list[float]]:
+    """Return the loss under each option of each output, while the others have their last one."""
+    last = {index: values[-1] for index, values in enumerate(options) if values}
+    return [[loss_with({**last, index: value}) for value in options[index]] for index in last]
 
 
-def _best(changes: list[list[list[float]]]) -> float:
-    """Average over the batches, take each output's best option, and add those up."""
-    means = [np.mean(output, axis=0) for output in zip(*changes)]
-    return float(sum(np.fmin.reduce(options) for options in means if len(options)))
+def _lowest(batches: list[list[list[float]]]) -> float:
+    """The outputs' losses add up, so each can take its own best option."""
+    means = [np.mean(output, axis=0) for output in zip(*batches)]
+    return float(means[0][-1] + sum(np.fmin.reduce(options) - options[-1] for options in means))

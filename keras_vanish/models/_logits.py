@@ -60,11 +60,11 @@ def _last_layer(output: keras.KerasTensor) -> keras.Operation:
 
 
 def _refusal(loss: Any) -> ValueError:
-    name = _metrics.loss_name(loss)
+    name = _metrics.loss_name(loss).replace("any_", "sparse_categorical_")
     activation = "softmax" if "categorical" in name or "kl_" in name else "sigmoid"
     activation = "exponential" if name == "poisson" else activation
     if name.endswith("crossentropy"):
-        kind = name.replace("any_", "sparse_categorical_").title().replace("_", "")
+        kind = name.title().replace("_", "")
         other = f"compile with loss=keras.losses.{kind}(from_logits=True)"
     else:
         other = (
