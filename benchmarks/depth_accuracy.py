@@ -1,94 +1,166 @@
-"""Test score against depth, for `kv.models.mlp` and for three textbook stacks."""
+"""Test error against depth, beside stock layers and beside the same model with its stack frozen.
 
-import time
+Each run is added to a file of results, so that a long job can be split and resumed. The error is
+the share of wrong classes, or for a regression the share of the variance left.
+"""
+
+import json
+from collections import defaultdict
+from functools import partial
+from pathlib import Path
 
 import common
+import depth_tasks
 import keras
 import matplotlib.pyplot as plt
-from sklearn import datasets, metrics, model_selection, preprocessing
+import numpy as np
 
 import keras_vanish as kv
 
-RECIPES = {
-    "default": {},
-    "sigmoid": {"activation": "sigmoid", "normalization": None},
-    "he_relu": {"normalization": None},
-    "batchnorm": {"normalization": "before"},
-    "residual": {},
-    "tanh": {"activation": "tanh"},
-    "gelu": {"activation": "gelu"},
-    "shaped_sigmoid": {"activation": "sigmoid"},
+BUILDERS = {
+    "mlp": kv.models.mlp,
+    "residual_mlp": kv.models.residual_mlp,
+    "stock": partial(kv.models.mlp, normalization=None),
 }
-STOCK = ("sigmoid", "he_relu", "batchnorm")
+OPTIMIZERS = {
+    "adam": keras.optimizers.Adam,
+    "sgd": partial(keras.optimizers.SGD, 0.01, momentum=0.9),
+    "lamb": keras.optimizers.Lamb,
+}
+SETTINGS = ("task", "model", "depth", "width", "epochs", "optimizer", "activation")
+BATCH_SIZE = 128
 
 
-def friedman():
-    x, y = datasets.make_friedman1(70_000, noise=1.0, random_state=0)
-    x, y = preprocessing.scale(x), preprocessing.scale(y)
-    return (x[:60_000], y[:60_000]), (x[60_000:], y[60_000:])
+def build(setting, data):
+    """A model's name may end in ", frozen", or be "repaired": a stock sigmoid chain, mended."""
+    x, y = data
+    name, _, frozen = setting["model"].partition(", ")
+    outputs, loss = (1, "mse") if y.dtype.kind == "f" else (int(y.max()) + 1, common.LOGITS)
+    shape = (x.shape[1:], outputs, setting["depth"], setting["width"])
+    optimizer = OPTIMIZERS[setting["optimizer"]]()
+    if name == "repaired":
+        model = BUILDERS["stock"](*shape, "sigmoid")
+        model.compile(optimizer, loss)
+        model = kv.repair(model, x, y, BATCH_SIZE).model
+        optimizer, inner = model.optimizer, [x for x in model.layers if x.trainable_weights][1:-1]
+    else:
+        model = BUILDERS[name](*shape, setting["activation"])
+        inner = [layer for layer in model.layers if isinstance(layer, kv.layers.DeepStack)]
+    for layer in inner:
+        layer.trainable = not frozen
+    model.compile(optimizer, loss, steps_per_execution=52)
+    return model
 
 
-def digits():
-    x, y = datasets.load_digits(return_X_y=True)
-    x, x_test, y, y_test = model_selection.train_test_split(x / 16, y, random_state=0)
-    return (x, y), (x_test, y_test)
-
-
-OWN_DATA = {"friedman": friedman, "digits": digits}
-
-
-def score(recipe, depth, data, args):
-    """Return test accuracy in percent, or 100 R^2 for regression."""
+def errors(setting, data, seeds):
+    """Yield each seed's test error. The seeds share one compiled model where they can."""
     (x, y), (x_test, y_test) = data
-    regression = y.dtype.kind == "f"
-    width, epochs = (32, 3) if depth >= 10_000 else (64, args.epochs)
-    build = kv.models.residual_mlp if recipe == "residual" else kv.models.mlp
-    model = build(
-        x.shape[1:], 1 if regression else 10, depth, width, seed=args.seed, **RECIPES[recipe]
-    )
-    model.compile(args.optimizer, "mse" if regression else common.LOGITS)
-    model.fit(x, y, batch_size=args.batch_size, epochs=epochs, verbose=0)
-    out = model.predict(x_test, batch_size=500, verbose=0)
-    return 100 * (metrics.r2_score(y_test, out) if regression else (out.argmax(1) == y_test).mean())
+    rows = len(x) // BATCH_SIZE // 52 * 52 * BATCH_SIZE
+    keras.utils.clear_session()
+    model = None
+    for seed in seeds:
+        keras.utils.set_random_seed(seed)
+        new = build(setting, (x, y))
+        new.optimizer.build(new.trainable_variables)
+        if model is None or setting["model"].startswith("repaired"):
+            model = new
+        model.set_weights(new.get_weights())
+        model.optimizer.set_weights([v.numpy() for v in new.optimizer.variables])
+        order = np.random.default_rng(seed).permutation(len(x))[:rows]
+        model.fit(x[order], y[order], BATCH_SIZE, setting["epochs"], verbose=0)
+        out = model.predict(x_test, batch_size=500, verbose=0)
+        is_regression = y.dtype.kind == "f"
+        yield (
+            seed,
+            float(np.mean((out[:, 0] - y_test) ** 2 if is_regression else out.argmax(1) != y_test)),
+        )
+
+
+def read(path):
+    results = defaultdict(dict)
+    for line in path.read_text().splitlines() if path.exists() else []:
+        run = json.loads(line)
+        results[tuple(run[key] for key in SETTINGS)][run["seed"]] = run["error"]
+    return results
+
+
+def run(args):
+    for task in args.tasks:
+        data = common.images(args.data) if task == "mnist" else depth_tasks.load(task)
+        for model, depth in ((m, d) for d in args.depths for m in args.models):
+            is_frozen, is_stock = model.endswith("frozen"), model == "stock"
+            if (is_frozen and depth <= 6) or (is_stock and depth > 100):
+                continue
+            key = (task, model, depth, args.width, args.epochs, args.optimizer, args.activation)
+            setting, done = dict(zip(SETTINGS, key)), read(args.results)[key]
+            for seed, error in errors(
+                setting, data, [s for s in range(args.seeds) if s not in done]
+            ):
+                with args.results.open("a") as file:
+                    print(json.dumps({**setting, "seed": seed, "error": error}), file=file)
+
+
+def tables(results):
+    """Print the median and the worst error in percent, with the number of seeds if not five."""
+    groups = defaultdict(lambda: defaultdict(dict))
+    for (task, model, depth, *rest), runs in results.items():
+        values = 100 * np.nan_to_num(list(runs.values()), nan=np.inf)
+        cell = (
+            f"{np.median(values):.1f} / {max(values):.1f}" if len(runs) > 1 else f"{values[0]:.1f}"
+        )
+        groups[task, *rest][model][depth] = cell + ("" if len(runs) == 5 else f" ({len(runs)})")
+    for (task, width, epochs, optimizer, activation), models in groups.items():
+        depths = sorted({depth for cells in models.values() for depth in cells})
+        common.header(f"{task}, {width} {activation}, {epochs} epochs, {optimizer}", *depths)
+        for model, cells in sorted(models.items()):
+            common.row(model, *(cells.get(depth, "") for depth in depths))
+
+
+def plot(results, path):
+    figure, axes = plt.subplots(2, 3, figsize=(11, 6), layout="constrained", sharex=True)
+    colours = {"mlp": "C0", "residual_mlp": "C1", "stock": "C7"}
+    for ax, task in zip(axes.flat, depth_tasks.TASKS):
+        for model in ("mlp", "residual_mlp", "stock", "mlp, frozen", "residual_mlp, frozen"):
+            found = {
+                key[2]: list(runs.values())
+                for key, runs in results.items()
+                if key[:2] == (task, model)
+                and key[3:] == (32, 10, "adam", "relu")
+                and len(runs) > 2
+            }
+            depths, name = sorted(found), model.partition(",")[0]
+            low, middle, high = ([f(found[d]) for d in depths] for f in (min, np.median, max))
+            label = "stock He + ReLU" if model == "stock" else model
+            ax.plot(depths, middle, ".-" if name == model else ":", c=colours[name], label=label)
+            if name == model:
+                ax.fill_between(depths, low, high, color=colours[name], alpha=0.15, lw=0)
+        ax.set(xscale="log", yscale="log", title=task)
+        ax.grid(alpha=0.3)
+    figure.supxlabel("hidden layers")
+    figure.supylabel("test error: median and range over seeds")
+    figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=5)
+    figure.savefig(path, dpi=90)
 
 
 def main():
     parser = common.parser(__doc__)
-    parser.add_argument("--task", default="mnist", choices=["mnist", "fashion_mnist", *OWN_DATA])
-    parser.add_argument("--recipes", nargs="+", default=["default", *STOCK], choices=list(RECIPES))
-    depths = [2, 6, 7, 10, 20, 40, 100, 1000, 10_000]
-    parser.add_argument("--depths", nargs="+", type=int, default=depths)
-    parser.add_argument("--optimizer", default="adam")
-    parser.add_argument("--epochs", type=int, default=5)
-    parser.add_argument("--batch-size", type=int, default=128)
-    parser.add_argument("--seed", type=int, default=0)
+    tasks = list(depth_tasks.TASKS)
+    parser.add_argument("--tasks", nargs="*", default=tasks, choices=[*tasks, "mnist", []])
+    models = [*BUILDERS, "mlp, frozen", "residual_mlp, frozen"]
+    parser.add_argument("--models", nargs="+", default=models)
+    parser.add_argument("--depths", nargs="+", type=int, default=[1, 3, 6, 7, 12, 30, 100, 1000])
+    parser.add_argument("--width", type=int, default=32)
+    parser.add_argument("--epochs", type=int, default=10)
+    parser.add_argument("--optimizer", default="adam", choices=list(OPTIMIZERS))
+    parser.add_argument("--activation", default="relu")
+    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--results", type=Path, default=Path("depth.jsonl"))
     parser.add_argument("--figure", help="where to save a plot")
     args = parser.parse_args()
-    data = OWN_DATA[args.task]() if args.task in OWN_DATA else common.images(args.data, args.task)
-    common.header(f"{args.task}, {args.optimizer}", "depth", "score", "seconds")
-    curves = {recipe: {} for recipe in args.recipes}
-    for recipe, curve in curves.items():
-        for depth in (d for d in args.depths if recipe not in STOCK or d <= 100):
-            keras.utils.clear_session()
-            started = time.perf_counter()
-            curve[depth] = score(recipe, depth, data, args)
-            common.row(recipe, depth, f"{curve[depth]:.1f}", f"{time.perf_counter() - started:.0f}")
+    run(args)
+    tables(read(args.results))
     if args.figure:
-        plot(curves, args.figure)
-
-
-def plot(curves, path):
-    labels = {"default": "kv.models.mlp", "he_relu": "He + ReLU", "batchnorm": "BatchNorm + ReLU"}
-    figure, axes = plt.subplots(1, 2, figsize=(10, 3.8), layout="constrained")
-    for ax, title in zip(axes, ("Test accuracy against depth", "The top of the same plot")):
-        for order, (recipe, curve) in enumerate(curves.items()):
-            ax.plot(*zip(*curve.items()), "o-", label=labels.get(recipe, recipe), zorder=9 - order)
-        ax.set(xscale="log", xlabel="hidden layers", ylabel="test accuracy (%)", title=title)
-        ax.grid(alpha=0.3)
-    axes[0].legend()
-    best = max(max(curve.values()) for curve in curves.values())
-    axes[1].set_ylim(best - 5, best + 0.5)
-    figure.savefig(path, dpi=100)
+        plot(read(args.results), args.figure)
 
 
 if __name__ == "__main__":

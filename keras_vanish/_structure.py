@@ -111,7 +111,7 @@ class LayerTable:
                 self.rows.update({id(variable): rows for variable in own})
                 self.members += [(part, variable) for variable in own]
                 stacked = isinstance(part.layer, DeepStack)
-                scales += [part.layer.update_scale if stacked else 1.0] * len(rows)
+                scales += [part.layer.gradient_scale if stacked else 1.0] * len(rows)
         self.update_scales = np.array(scales)
         self.sizes = np.zeros(len(self.names), "int64")
         for _, variable in self.members:

@@ -227,7 +227,7 @@ def _unfused(always: Any, compute: Callable, unused: Callable) -> Any:
     return jax.lax.optimization_barrier(compute())
 
 
-def apply_layers(step: Callable, x: Any, weights: tuple, recompute: bool) -> Any:
+def apply_layers(step: Callable, x: Any, weights: tuple, recompute: bool, training: Any) -> Any:
     """Apply `x = step(x, *row)` for each row of the stacked `weights`, differentiably."""
     scan = LayerScan(step, jax.lax.scan, jax.vjp, recompute)
 

@@ -180,7 +180,7 @@ def _add(dense: Any, grad: Any) -> Any:
     return grad + dense
 
 
-def apply_layers(step: Callable, x: Any, weights: tuple, recompute: bool) -> Any:
+def apply_layers(step: Callable, x: Any, weights: tuple, recompute: bool, training: Any) -> Any:
     # Keras leaves XLA off on the CPU, where a plain while loop slows down with depth. Tensor
     # lists cannot leave XLA, so the two passes are compiled apart and joined by hand.
     scan = LayerScan(step, _scan, _vjp, recompute)

@@ -127,7 +127,7 @@ def add_noise(grads: list, shapes: list[tuple], stddev: Any, key: Any, step: Any
     ]
 
 
-def apply_layers(step: Callable, x: Any, weights: tuple, recompute: bool) -> Any:
+def apply_layers(step: Callable, x: Any, weights: tuple, recompute: bool, training: Any) -> Any:
     def run(x: Any, *weights: Any) -> Any:
         # Indexing row by row would make a full-size gradient for every layer.
         for row in zip(*(weight.unbind() for weight in weights)):

@@ -53,13 +53,19 @@ class Frame:
         units += math.prod(self.input_shape) + self.outputs
         _memory.check_size({culprit: sizes.pop(culprit), **sizes}, body + sum(ends), units)
 
-    def assemble(self, shaping: list, body: list[keras.Layer], recipe: Recipe) -> keras.Model:
+    def assemble(
+        self, shaping: list, body: list[keras.Layer], recipe: Recipe, head_gain: float = 1.0
+    ) -> keras.Model:
         """`shaping` holds the layers that bring the input into the shape that `body` takes."""
         if recipe.normalization == "auto":
             dtype = "float64" if keras.config.dtype_policy().name == "float64" else "float32"
             body = [_stock_like.Normalization(name="standardise", dtype=dtype), *body]
         body = [*shaping, *body]
         initializer, noise_seed = recipe.kernel_initializer("linear"), next(recipe.seeds)
+        if head_gain != 1:
+            initializer = keras.initializers.VarianceScaling(
+                head_gain**2, "fan_avg", seed=next(recipe.seeds)
+            )
         if self.input_noise:
             body = [layers.GaussianNoise(self.input_noise, noise_seed, name="input_noise"), *body]
         # Under mixed precision the output, and so the loss, stays in float32.

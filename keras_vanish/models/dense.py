@@ -7,17 +7,21 @@ from typing import Any
 
 import keras
 import numpy as np
-from keras import layers
+from keras import initializers, layers
 
 from keras_vanish import _activations, _checks
 from keras_vanish.initializers.by_depth import MAX_DEPTH
+from keras_vanish.initializers.mirrored import FIRST_BIAS_STDDEV, Mirrored
 from keras_vanish.layers import DeepStack, ResidualDense, ShapedActivation
 from keras_vanish.layers._recipe import Recipe
+from keras_vanish.layers._stack_design import Design
 from keras_vanish.layers.dense_block import dense_layers
 from keras_vanish.models._frame import Frame, check_stock_count
 
 # The deepest networks that "auto" builds from stock layers. docs/benchmarks.md has the reason.
 STOCK_DEPTH = 6
+# A small output layer keeps the first steps from scrambling a stack that starts as the identity.
+_HEAD_GAINS = {"identity": 0.3, "pairs": 0.3}
 _USE_AUTO = "Leave `initializer` and `normalization` at 'auto', which builds any depth."
 
 
@@ -66,13 +70,11 @@ def mlp(
     recipe = Recipe(activation, initializer, normalization, dropout, seed)
     widths = _widths(frame, depth, width)
     if _needs_stack(recipe, widths, recompute):
-        body = _stacked(recipe, widths, residual=False, recompute=recompute)
-    else:
-        recipe.drop_needless_norm()
-        check_stock_count(len(widths), 2 + bool(recipe.norm_kind) + bool(dropout), _USE_AUTO)
-        blocks = (dense_layers(recipe, units, f"dense_{i + 1}") for i, units in enumerate(widths))
-        body = [layer for block in blocks for layer in block]
-    return frame.assemble(_flatten(frame), body, recipe)
+        return _stacked(frame, recipe, widths, residual=False, recompute=recompute)
+    recipe.drop_needless_norm()
+    check_stock_count(len(widths), 2 + bool(recipe.norm_kind) + bool(dropout), _USE_AUTO)
+    blocks = (dense_layers(recipe, units, f"dense_{i + 1}") for i, units in enumerate(widths))
+    return frame.assemble(_flatten(frame), [layer for block in blocks for layer in block], recipe)
 
 
 def residual_mlp(
@@ -106,8 +108,7 @@ def residual_mlp(
         "rezero": _checks.flag("rezero", rezero),
     }
     if _needs_stack(recipe, widths, recompute) and preactivation and not rezero:
-        body = _stacked(recipe, widths, residual=True, recompute=recompute)
-        return frame.assemble(_flatten(frame), body, recipe)
+        return _stacked(frame, recipe, widths, residual=True, recompute=recompute)
     if len(widths) <= STOCK_DEPTH:
         recipe.drop_needless_norm()
     check_stock_count(len(widths), 0.5, _USE_AUTO)
@@ -157,34 +158,45 @@ def _needs_stack(recipe: Recipe, widths: list[int], recompute: bool) -> bool:
     return len(widths) > STOCK_DEPTH and recipe.initializer == recipe.normalization == "auto"
 
 
-def _stacked(recipe: Recipe, widths: list[int], residual: bool, recompute: bool) -> list:
-    """A Dense layer and a stack for each run of one width, with a norm at each end."""
+def _stacked(
+    frame: Frame, recipe: Recipe, widths: list[int], residual: bool, recompute: bool
+) -> keras.Model:
+    """A Dense layer and a stack for each run of one width, and the activation after each run."""
     total, activation = len(widths), recipe.activation
     runs = [(units, len(list(run))) for units, run in groupby(widths)]
-    check_stock_count(total, 4 * len(runs) / total, "Change the width less often.")
-    label = f"shaped_{_activations.name_of(activation).strip('<>')}"
-    shaped_for = 1 if residual else total
+    check_stock_count(total, 3 * len(runs) / total, "Change the width less often.")
+    start = Design.choose(activation, residual, total).start
     body: list[keras.Layer] = []
     for index, (units, count) in enumerate(runs, 1):
-        if index == 1:
-            body += [
-                recipe.linear(layers.Dense, "dense_1", units=units),
-                recipe.norm("dense_1_norm"),
-            ]
-        else:
-            # He's factor would be one too many here: the shaped activation has its own gain.
-            gain = math.sqrt(max(units / runs[index - 2][0], 1))
-            kernel = keras.initializers.Orthogonal(gain, seed=next(recipe.seeds))
-            body += [
-                ShapedActivation(activation, shaped_for, name=f"{label}_{index}"),
-                layers.Dense(units, kernel_initializer=kernel, name=f"dense_{index}"),
-            ]
+        widening = units / runs[index - 2][0] if index > 1 else None
+        options = _entry(start, widening, next(recipe.seeds), next(recipe.seeds))
+        body.append(layers.Dense(units, name=f"dense_{index}", **options))
         if count > 1:
             kind = "residual_stack" if residual else "deep_stack"
-            stack_name = kind if len(runs) == 1 else f"{kind}_{index}"
-            seed = next(recipe.seeds)
+            name, seed = kind if len(runs) == 1 else f"{kind}_{index}", next(recipe.seeds)
             body.append(
-                DeepStack(count - 1, activation, residual, recompute, total, seed, name=stack_name)
+                DeepStack(count - 1, activation, residual, recompute, total, seed, name=name)
             )
-    last = [recipe.norm("last_norm"), ShapedActivation(activation, shaped_for, name=label)]
-    return body + last + recipe.dropouts("dropout")
+        if start == "orthogonal":
+            body.append(ShapedActivation(activation, total, name=f"act_{index}"))
+        elif not residual or index == len(runs):
+            body.append(_activations.make_layer(activation, name=f"act_{index}"))
+    body += recipe.dropouts("dropout")
+    return frame.assemble(_flatten(frame), body, recipe, _HEAD_GAINS.get(start, 1.0))
+
+
+def _entry(start: str, widening: float | None, seed: int | None, bias_seed: int | None) -> dict:
+    """Return the initializers of the layer that begins a run. The first has no `widening`."""
+    if widening is not None and start in ("identity", "pairs"):
+        return {"kernel_initializer": Mirrored("turn", seed)}
+    if widening is not None:
+        return {"kernel_initializer": initializers.Orthogonal(max(widening, 1) ** 0.5, seed)}
+    if start == "orthogonal":
+        return {"kernel_initializer": initializers.LecunNormal(seed)}
+    if start == "blocks":
+        bias = initializers.RandomNormal(0, FIRST_BIAS_STDDEV, bias_seed)
+        return {"kernel_initializer": initializers.HeNormal(seed), "bias_initializer": bias}
+    return {
+        "kernel_initializer": Mirrored("first", seed),
+        "bias_initializer": Mirrored("first", bias_seed),
+    }
