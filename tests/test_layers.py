@@ -69,13 +69,12 @@ def test_a_stack_equals_its_unrolled_layers(residual, recompute, depth):
     stacked = keras.Sequential([keras.Input((6,)), first, stack])
     random = np.random.default_rng(1)
     for variable in stack.trainable_weights:
-        variable.assign(random.normal(0, 0.1, variable.shape))
-    slope = 0.0 if residual else kv.initializers.tailored_slope(depth, 0.5)
+        variable.assign_add(random.normal(0, 0.1, variable.shape))
     dense = [layers.Dense(6) for _ in range(depth + 1)]
     inputs = keras.Input((6,))
     x = dense[0](inputs)
     for layer in dense[1:]:
-        output = layer(ops.leaky_relu(x, slope) * (2 / (1 + slope**2)) ** 0.5)
+        output = layer(ops.relu(x))
         x = x + output if residual else output
     unrolled, kernels = keras.Model(inputs, x), numpy(stack.kernel)
     for layer, weights in zip(dense, [first.get_weights(), *zip(kernels, numpy(stack.bias))]):
@@ -83,12 +82,12 @@ def test_a_stack_equals_its_unrolled_layers(residual, recompute, depth):
     np.testing.assert_allclose(numpy(stacked(X)), numpy(unrolled(X)), atol=1e-4)
 
     monitors = [kv.callbacks.GradientMonitor(), kv.callbacks.GradientMonitor()]
-    before = stack.kernel_change.numpy().copy()
     for model, monitor in zip((stacked, unrolled), monitors):
         model.compile(keras.optimizers.SGD(1.0), "mse")
         fit(model, (X, X[::-1].copy()), monitor)
     expected = kernels - [layer.get_weights()[0] for layer in dense[1:]]
-    found = (before - stack.kernel_change.numpy()) / stack.update_scale
+    # Under SGD the kernels move by `update_scale` times an ordinary step, not by its square.
+    found = (kernels - numpy(stack.kernel)) / stack.update_scale
     np.testing.assert_allclose(found, expected, atol=1e-4)
     np.testing.assert_allclose(first.get_weights()[0], dense[0].get_weights()[0], atol=1e-4)
     np.testing.assert_allclose(*(monitor.history.norms for monitor in monitors), rtol=1e-3)
@@ -100,3 +99,39 @@ def test_a_thousand_layers_keep_the_size_of_the_signal(policy):
     x = np.random.default_rng(0).normal(size=(4, 4, 32)).astype("float32")
     out = numpy(ops.cast(DeepStack(1000, dtype=policy, seed=0)(x), "float32"))
     assert out.shape == x.shape and 0.5 < out.std() < 2
+
+
+@pytest.mark.parametrize("build", [kv.models.mlp, kv.models.residual_mlp])
+@pytest.mark.parametrize("width", [16, [16] * 9 + [24] * 9])
+def test_a_deep_relu_network_starts_as_an_affine_map_that_keeps_distances(build, width):
+    model = build(6, 1, depth=300 if width == 16 else None, width=width, seed=0)
+    first, last = (keras.Model(model.inputs, model.layers[i].output) for i in (1, -2))
+    # Each pair holds relu(z) and relu(-z).
+    before, after = numpy(first([X]))[:, ::2], numpy(last([X]))
+    after = after[:, ::2] - after[:, 1::2]
+    np.testing.assert_allclose(after @ after.T / after.shape[1], before @ before.T / 8, atol=0.02)
+
+
+@pytest.mark.parametrize("name", ["relu", "elu", "leaky_relu", "gelu", "silu", "tanh"])
+def test_a_stack_applies_the_activation_that_is_named(name):
+    # Only a stack without skips has to zoom in on tanh.
+    stack = DeepStack(2, name, residual=name == "tanh", total_depth=500)
+    found, x = numpy(stack(X)), X
+    for kernel in numpy(stack.kernel):
+        x = numpy(keras.activations.get(name)(ops.array(x))) @ kernel + x * stack.residual
+    np.testing.assert_allclose(found, x, atol=1e-5)
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "lamb"])
+def test_a_stack_moves_by_its_share_of_an_ordinary_step(optimizer):
+    stack = DeepStack(70, seed=0)
+    model = keras.Sequential([keras.Input((6,)), stack])
+    model.compile(optimizer, "mse")
+    before = numpy(stack.kernel)
+    fit(model, (X, X[::-1].copy()), epochs=3)
+    moved = numpy(stack.kernel) - before
+    # Adam moves an entry by up to its rate, and Lamb the whole by its rate times its size.
+    found = (
+        abs(moved).max() if optimizer == "adam" else np.linalg.norm(moved) / np.linalg.norm(before)
+    )
+    assert found == pytest.approx(3 * 1e-3 * 7 / 70, rel=0.1)

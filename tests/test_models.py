@@ -98,6 +98,19 @@ def test_default_builders_train(build, options, optimizer):
     assert accuracy(model, *digits()) > 0.8
 
 
+@pytest.mark.any_backend
+@pytest.mark.parametrize("build", [mlp, residual_mlp])
+def test_the_layers_of_a_deep_network_do_work(build):
+    x = np.random.default_rng(0).uniform(-1, 1, (6400, 2)).astype("float32")
+    y, errors = np.sin(6 * x[:, :1]) * np.sin(6 * x[:, 1:]), {}
+    for name, depth in {"six": 6, "deep": 40, "frozen": 40}.items():
+        model = build(2, 1, depth, 32, seed=0)
+        model.layers[2].trainable = name != "frozen"
+        model.compile("adam", "mse", steps_per_execution=100)
+        errors[name] = fit(model, (x, y), epochs=4, batch_size=64).history["loss"][-1]
+    assert errors["deep"] < 0.75 * errors["six"] and errors["deep"] < 0.25 * errors["frozen"]
+
+
 def test_a_deep_mlp_trains_in_mixed_precision():
     keras.config.set_dtype_policy("mixed_float16")
     model = mlp(64, 10, 20, 32, seed=0)

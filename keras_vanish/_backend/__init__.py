@@ -42,6 +42,7 @@ lighten = _active.lighten
 make_train_function = _active.make_train_function
 mask_dtype = _active.mask_dtype
 observed_updates = _active.observed_updates
+outside_graphs = _active.outside_graphs
 preserved_buffers = _active.preserved_buffers
 preserved_generator = _active.preserved_generator
 scope_of = _active.scope_of

@@ -25,6 +25,8 @@ compiled_once: Callable = jax.jit
 preserved_generator = nullcontext
 # Inside it, a model can be called without changing state that Keras does not know of.
 preserved_buffers: Callable = nullcontext
+# Inside it, operations on constants give values at once, even while a function is traced.
+outside_graphs: Callable = jax.ensure_compile_time_eval
 # Reads a tensor as NumPy, with no copy on the CPU. Drop the result before the next step.
 host_view: Callable = np.asarray
 

@@ -28,6 +28,7 @@ compiled = partial(tf.function, autograph=False)
 compiled_once = stateful.eager
 mask_dtype = stateful.mask_dtype
 observed_updates = stateful.observed_updates
+outside_graphs = tf.init_scope
 preserved_buffers = preserved_generator = nullcontext
 stateless_update = stateful.stateless_update
 trace_context = tf.compat.v1.get_default_graph
@@ -181,6 +182,8 @@ def _add(dense: Any, grad: Any) -> Any:
 
 
 def apply_layers(step: Callable, x: Any, weights: tuple, recompute: bool, training: Any) -> Any:
+    if not (training or tf.executing_eagerly() or keras_internals.is_in_a_keras_loop()):
+        return _portable_loop(step, x, weights)
     # Keras leaves XLA off on the CPU, where a plain while loop slows down with depth. Tensor
     # lists cannot leave XLA, so the two passes are compiled apart and joined by hand.
     scan = LayerScan(step, _scan, _vjp, recompute)
@@ -195,6 +198,19 @@ def apply_layers(step: Callable, x: Any, weights: tuple, recompute: bool, traini
         return output, gradient
 
     return run(x, *weights)
+
+
+def _portable_loop(step: Callable, x: Any, weights: tuple) -> Any:
+    """For a graph that may be exported: converters cannot look inside a call to XLA."""
+    length = weights[0].shape[0]
+
+    def body(index: Any, x: Any) -> tuple:
+        output = step(x, *(tf.gather(weight, index) for weight in weights))
+        return index + 1, tf.ensure_shape(output, x.shape)
+
+    return tf.while_loop(lambda index, _: index < length, body, (0, x), maximum_iterations=length)[
+        1
+    ]
 
 
 def layer_outputs(step: Callable, x: Any, weights: tuple) -> Any:

@@ -16,6 +16,7 @@ from keras_vanish._backend.patching import replaced
 
 compiled = compiled_once = stateful.eager
 mask_dtype = stateful.mask_dtype
+outside_graphs = nullcontext
 observed_updates = stateful.observed_updates
 stateless_update = torch.no_grad()(stateful.stateless_update)
 

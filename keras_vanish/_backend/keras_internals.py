@@ -196,17 +196,25 @@ def fit_locals(model: keras.Model | None) -> dict[str, Any]:
     Keras shows a callback neither its siblings nor the validation settings, and ours need both.
     The result is empty outside `fit`.
     """
-    return _locals_of(keras.Model.fit, model)
+    return _locals_of(["fit"], model)
 
 
 def is_fitting_or_evaluating(model: keras.Model) -> bool:
-    return bool(fit_locals(model) or _locals_of(keras.Model.evaluate, model))
+    return bool(_locals_of(["fit", "evaluate"], model))
 
 
-def _locals_of(method: Callable, model: keras.Model | None) -> dict[str, Any]:
-    frame, code = inspect.currentframe(), inspect.unwrap(method).__code__
-    while frame is not None:
-        if frame.f_code is code and (model is None or frame.f_locals["self"] is model):
+def is_in_a_keras_loop() -> bool:
+    """Say whether Keras itself is running some model on batches, rather than exporting it."""
+    names = ["fit", "evaluate", "predict", "predict_on_batch", "test_on_batch"]
+    return bool(_locals_of(names, None, unless="export"))
+
+
+def _locals_of(methods: list[str], model: keras.Model | None, unless: str = "") -> dict[str, Any]:
+    """Return the locals of the innermost call of these methods. A call of `unless` hides them."""
+    codes = {inspect.unwrap(getattr(keras.Model, name)).__code__ for name in methods}
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_name != unless:
+        if frame.f_code in codes and (model is None or frame.f_locals["self"] is model):
             return dict(frame.f_locals)
         frame = frame.f_back
     return {}

@@ -19,11 +19,20 @@ from keras_vanish.initializers.by_depth import orthogonal
 _TURNS = 4
 # All hidden layers together move as far in one step as this many ordinary ones. More learn faster
 # at first, and then jitter about the solution.
-FULL_RATE_LAYERS = 7.0
+_FULL_RATE_LAYERS = 7.0
+# A small output layer keeps the first steps from scrambling the layers before it.
+HEAD_GAIN = 0.3
 # With zero biases, every kink of the first layer would pass through the middle of the data.
-FIRST_BIAS_STDDEV = 0.8
+_FIRST_BIAS_STDDEV = 0.8
+# Makes up for the part of the signal that such a rectifier drops.
+_BEND_GAIN = 1.6
 # Pruning takes an exact zero for a weight that was pruned before, so an identity gets none.
 _DITHER = 1e-5
+
+
+def update_scale(depth: int) -> float:
+    """Return how far each of `depth` layers should move in a step, beside an ordinary layer."""
+    return min(1.0, _FULL_RATE_LAYERS / depth)
 
 
 def turning_layers(depth: int, total_depth: int) -> list[int]:
@@ -50,11 +59,18 @@ def turn(shape: tuple[int, ...], seed: int) -> np.ndarray:
     return _mirror(_mirror(rotation.reshape(half), inputs, -2), units, -1)
 
 
+def bend(shape: tuple[int, int], seed: int) -> np.ndarray:
+    """Return a kernel that writes pairs, but reads each unit by itself.
+
+    A smooth rectifier such as GELU bends too gently to leave a linear start in good time.
+    """
+    inputs, units = shape
+    return _mirror(orthogonal((inputs, math.ceil(units / 2)), seed) * _BEND_GAIN, units, -1)
+
+
 def paired_identity(width: int) -> np.ndarray:
     """Return the identity for a function, such as GELU, that changes its own output."""
     kernel = _mirror(_mirror(np.eye(math.ceil(width / 2)), width, -2), width, -1)
-    # A unit without a partner would be squashed again in every layer.
-    kernel[-1, -1] *= width % 2 == 0
     return kernel
 
 
@@ -81,7 +97,7 @@ class Mirrored(keras.Initializer):
     def __call__(self, shape: tuple, dtype: str | None = None) -> Any:
         *rest, units = shape = tuple(shape)
         if self.role == "first":
-            stddev = math.sqrt(2 / math.prod(rest)) if rest else FIRST_BIAS_STDDEV
+            stddev = math.sqrt(2 / math.prod(rest)) if rest else _FIRST_BIAS_STDDEV
             half = np.random.default_rng(self.seed).normal(0, stddev, (*rest, math.ceil(units / 2)))
             values = _mirror(half, units, -1)
         elif self.role == "turn" or rest[-1] != units:

@@ -11,7 +11,7 @@ from keras import initializers, layers
 
 from keras_vanish import _activations, _checks
 from keras_vanish.initializers.by_depth import MAX_DEPTH
-from keras_vanish.initializers.mirrored import FIRST_BIAS_STDDEV, Mirrored
+from keras_vanish.initializers.mirrored import HEAD_GAIN, Mirrored
 from keras_vanish.layers import DeepStack, ResidualDense, ShapedActivation
 from keras_vanish.layers._recipe import Recipe
 from keras_vanish.layers._stack_design import Design
@@ -20,8 +20,6 @@ from keras_vanish.models._frame import Frame, check_stock_count
 
 # The deepest networks that "auto" builds from stock layers. docs/benchmarks.md has the reason.
 STOCK_DEPTH = 6
-# A small output layer keeps the first steps from scrambling a stack that starts as the identity.
-_HEAD_GAINS = {"identity": 0.3, "pairs": 0.3}
 _USE_AUTO = "Leave `initializer` and `normalization` at 'auto', which builds any depth."
 
 
@@ -165,11 +163,11 @@ def _stacked(
     total, activation = len(widths), recipe.activation
     runs = [(units, len(list(run))) for units, run in groupby(widths)]
     check_stock_count(total, 3 * len(runs) / total, "Change the width less often.")
-    start = Design.choose(activation, residual, total).start
-    body: list[keras.Layer] = []
+    design = Design.choose(activation, residual, total)
+    is_paired, body = design.family != "other", []
     for index, (units, count) in enumerate(runs, 1):
         widening = units / runs[index - 2][0] if index > 1 else None
-        options = _entry(start, widening, next(recipe.seeds), next(recipe.seeds))
+        options = _entry(is_paired, widening, next(recipe.seeds), next(recipe.seeds))
         body.append(layers.Dense(units, name=f"dense_{index}", **options))
         if count > 1:
             kind = "residual_stack" if residual else "deep_stack"
@@ -177,25 +175,23 @@ def _stacked(
             body.append(
                 DeepStack(count - 1, activation, residual, recompute, total, seed, name=name)
             )
-        if start == "orthogonal":
-            body.append(ShapedActivation(activation, total, name=f"act_{index}"))
-        elif not residual or index == len(runs):
+        if is_paired or residual:
             body.append(_activations.make_layer(activation, name=f"act_{index}"))
+        else:
+            body.append(ShapedActivation(activation, total, name=f"act_{index}"))
     body += recipe.dropouts("dropout")
-    return frame.assemble(_flatten(frame), body, recipe, _HEAD_GAINS.get(start, 1.0))
+    return frame.assemble(_flatten(frame), body, recipe, HEAD_GAIN if is_paired else 1.0)
 
 
-def _entry(start: str, widening: float | None, seed: int | None, bias_seed: int | None) -> dict:
+def _entry(
+    is_paired: bool, widening: float | None, seed: int | None, bias_seed: int | None
+) -> dict:
     """Return the initializers of the layer that begins a run. The first has no `widening`."""
-    if widening is not None and start in ("identity", "pairs"):
-        return {"kernel_initializer": Mirrored("turn", seed)}
     if widening is not None:
-        return {"kernel_initializer": initializers.Orthogonal(max(widening, 1) ** 0.5, seed)}
-    if start == "orthogonal":
+        plain = initializers.Orthogonal(max(widening, 1) ** 0.5, seed)
+        return {"kernel_initializer": Mirrored("turn", seed) if is_paired else plain}
+    if not is_paired:
         return {"kernel_initializer": initializers.LecunNormal(seed)}
-    if start == "blocks":
-        bias = initializers.RandomNormal(0, FIRST_BIAS_STDDEV, bias_seed)
-        return {"kernel_initializer": initializers.HeNormal(seed), "bias_initializer": bias}
     return {
         "kernel_initializer": Mirrored("first", seed),
         "bias_initializer": Mirrored("first", bias_seed),

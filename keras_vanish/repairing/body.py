@@ -1,6 +1,5 @@
 """Edits to the hidden layers, from the smallest to the largest."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +10,7 @@ from keras_vanish import _cloning, _optimizers, _structure
 from keras_vanish._backend import keras_internals
 from keras_vanish.diagnosis.examination import Examination
 from keras_vanish.diagnosis.tracer import activation_of
-from keras_vanish.initializers import for_activation, tailored_slope
+from keras_vanish.initializers import for_activation, mirrored
 from keras_vanish.initializers.from_data import LINEAR_LAYERS
 from keras_vanish.layers import DeepStack
 from keras_vanish.repairing import step_size
@@ -28,6 +27,8 @@ _FLOW = {
     "vanishing": "its gradients vanished",
 }
 _DEEP = 12
+# Their kernels end in an axis of inputs and one of units.
+_MIRRORABLE = (layers.Dense, layers.Conv1D, layers.Conv2D, layers.Conv3D)
 
 
 def reason(exam: Examination) -> str:
@@ -83,7 +84,9 @@ def reinitialise(parts: list[_structure.Part], activations: dict[int, str], reas
     for part in parts:
         layer, before = part.layer, len(edit.initializers)
         name = activations.get(id(layer)) or activation_of(layer) or "linear"
-        for variable in part.weights:
+        if isinstance(layer, DeepStack):
+            edit.initializers.update(zip(map(id, layer.weights), layer.initializers()))
+        for variable in [] if isinstance(layer, DeepStack) else part.weights:
             initializer = _initializer(
                 part, variable, name if isinstance(layer, LINEAR_LAYERS) else "linear"
             )
@@ -99,7 +102,7 @@ def reinitialise(parts: list[_structure.Part], activations: dict[int, str], reas
 
 def _initializer(part: _structure.Part, variable: keras.Variable, activation: str) -> Any:
     name = variable.name
-    if isinstance(part.layer, DeepStack) or name in ("beta", "bias", "moving_mean"):
+    if name in ("beta", "bias", "moving_mean"):
         return keras.initializers.Zeros()
     if name in ("gamma", "moving_variance"):
         return keras.initializers.Ones()
@@ -144,42 +147,44 @@ def _rectify(
 def _tailor(
     exam: Examination, hidden: list[Unit], activations: dict[int, str], reason: str, skips: bool
 ) -> Edit:
-    """Give a deep chain orthogonal kernels and a leaky ReLU solved for its depth."""
-    edit, slope = Edit(), 0.0 if skips else round(max(tailored_slope(len(hidden), 0.5), 0.1), 4)
-    wrapped = 0
-    for unit in hidden:
+    """Start a deep chain as the builders start a stack: with ReLU, and close to the identity."""
+    edit, wrapped = Edit(), 0
+    turning = {1 + index for index in mirrored.turning_layers(len(hidden) - 1, len(hidden))}
+    for position, unit in enumerate(hidden):
         linear, activator = unit.linear.part.layer, (unit.activator or unit.linear).part.layer
         shape = keras_internals.built_shape(linear)
-        kernel = _structure.kernels(unit.linear.part)[-1].shape
-        # An orthogonal kernel that widens its input spreads the same energy over more units.
-        gain = math.sqrt(2 / (1 + slope**2) * max(kernel[-1] / math.prod(kernel[:-1]), 1))
-        leaky = layers.LeakyReLU(slope, name=unique_name(exam, f"{linear.name}_leaky"))
-        has_skip = skips and shape and tuple(linear.compute_output_shape(shape)) == tuple(shape)
-        gain /= math.sqrt(len(hidden)) if has_skip else 1
-        fresh = _fresh(linear, keras.initializers.Orthogonal(gain), activation=None)
+        role = "first" if not position else "turn" if position in turning else "pass"
+        keeps_shape = shape and tuple(linear.compute_output_shape(shape)) == tuple(shape)
+        has_skip = skips and role == "pass" and keeps_shape
         for visit in unit.norms:
             if isinstance(visit.part.layer, layers.BatchNormalization):
                 edit.chains[id(visit.part.layer)] = []
-        edit.chains[id(activator)] = [] if has_skip or activator is linear else [leaky]
+        relu = layers.Activation("relu", name=activator.name)
+        edit.chains[id(activator)] = [relu]
+        changes = {"activation": "relu" if activator is linear else None}
         if has_skip:
             inputs, wrapped = keras.Input(shape[1:]), wrapped + 1
-            name = unique_name(exam, f"{linear.name}_skip")
-            edit.chains[id(linear)] = [
-                keras.Model(inputs, inputs + fresh(leaky(inputs)), name=name)
-            ]
+            small = keras.initializers.Orthogonal(1 / len(hidden))
+            outputs = inputs + _fresh(linear, small, activation=None)(inputs)
+            skip = keras.Model(inputs, outputs, name=unique_name(exam, f"{linear.name}_skip"))
+            after = layers.Activation("relu", name=unique_name(exam, f"{linear.name}_relu"))
+            edit.chains[id(linear)] = [skip, after] if activator is linear else [skip]
+        elif isinstance(linear, _MIRRORABLE) and getattr(linear, "groups", 1) == 1:
+            bias = {"bias_initializer": mirrored.Mirrored(role)} if role == "first" else {}
+            edit.chains[id(linear)] = [_fresh(linear, mirrored.Mirrored(role), **changes, **bias)]
         else:
-            edit.chains[id(linear)] = [fresh, leaky] if activator is linear else [fresh]
+            edit.chains[id(linear)] = [_fresh(linear, for_activation("relu"), **changes)]
     description = (
         f"Put a skip connection around {wrapped} layers, with ReLU and small orthogonal kernels"
         if skips
-        else f"Gave {len(hidden)} layers orthogonal kernels and a leaky ReLU of slope {slope:g}"
+        else f"Gave {len(hidden)} layers ReLU, and kernels that start the chain close to the identity"
     )
     if any(isinstance(v.part.layer, layers.BatchNormalization) for u in hidden for v in u.norms):
         description += ", and removed their BatchNormalization"
     _renew_rest(exam, edit, activations, Change(description, reason))
-    optimizer, factor = exam.model.optimizer, step_size.depth_factor(len(hidden))
+    optimizer, factor = exam.model.optimizer, mirrored.update_scale(len(hidden))
     rate = _optimizers.usual_rate(optimizer) * factor
-    if factor < 0.7 and not skips and rate < _optimizers.rates(optimizer)[1]:
+    if factor < 0.7 and rate < _optimizers.rates(optimizer)[1]:
         edit.compiling["optimizer"] = step_size.recompiled(exam.model, rate)
         why = f"the updates of {len(hidden)} layers add up"
         edit.changes.append(Change(f"Set the learning rate to {rate:.2g}", why))
@@ -195,4 +200,4 @@ def _fresh(linear: keras.Layer, initializer: keras.Initializer, **changes: Any) 
         "bias_initializer": "zeros",
         last: initializer,
     }
-    return _cloning.copy_layer(linear, **defaults, **changes)
+    return _cloning.copy_layer(linear, **{**defaults, **changes})

@@ -10,12 +10,11 @@ from keras_vanish import _cloning, _optimizers
 from keras_vanish._backend import keras_internals
 from keras_vanish.diagnosis.examination import Examination
 from keras_vanish.diagnosis.trial import ENOUGH_STEPS, Trainer, Trial
+from keras_vanish.initializers import mirrored
 from keras_vanish.repairing.result import Change
 
 # A trial's skill at which the search stops, and the gain that is worth a further change.
 GOOD, WORTHWHILE = 0.88, 0.04
-# Past this many layers their updates add up, so the step must shrink in proportion.
-_FULL_RATE_DEPTH = 15
 # Deeper than this, fast SGD does well in a trial but its accuracy swings from epoch to epoch.
 _FAST_SGD_DEPTH = 9
 
@@ -24,10 +23,6 @@ class _Attempt(NamedTuple):
     rate: float
     use_adam: bool = False
     clip: bool = False
-
-
-def depth_factor(depth: int) -> float:
-    return min(1.0, _FULL_RATE_DEPTH / max(depth, 1))
 
 
 def recompiled(model: keras.Model, rate: float, use_adam: bool = False, clip: bool = False) -> Any:
@@ -72,7 +67,7 @@ def tune(exam: Examination) -> list[Change]:
 def _attempts(exam: Examination, own: Trial, must_change: bool) -> Iterator[_Attempt]:
     optimizer = exam.model.optimizer
     depth = int(sum(exam.evidence.has_kernel))
-    factor = depth_factor(depth)
+    factor = mirrored.update_scale(max(depth, 1))
     usual = _optimizers.usual_rate(optimizer) * factor
     is_adaptive = _optimizers.is_adaptive(optimizer)
     if must_change:
