@@ -46,7 +46,7 @@ def run_litert(path, x):
     ],
 )
 def test_an_exported_file_runs_and_predicts_the_same(kind, file, run, tmp_path):
-    parts = [kv.models.mlp(4, 4, 9, 8), kv.models.residual_mlp(4, 2, 8, 6, "gelu")]
+    parts = [kv.models.mlp(4, 4, 9, 8), kv.models.residual_mlp(4, 2, 8, 6, "silu")]
     model, (x, y) = keras.Sequential([keras.Input((4,)), *parts]), regression(8)
     model.compile(keras.optimizers.Adam(0.01), "mse")
     fit(model, (x * 9, y))

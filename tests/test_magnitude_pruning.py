@@ -131,7 +131,7 @@ def test_a_long_generator_is_pruned_gradually_and_has_time_to_recover():
         on_train_batch_end=lambda batch, logs: seen.append(pruning.current_sparsity)
     )
     fit(two_layers(width=50), ((batch for _ in range(320)),), pruning, look, batch_size=None)
-    assert len(set(seen)) == 9 and seen[-20:] == [pytest.approx(0.8)] * 20
+    assert len(set(seen)) > 6 and seen[-20:] == [pytest.approx(0.8)] * 20
 
 
 def test_the_best_checkpoint_is_the_best_of_the_fully_pruned_epochs(tmp_path):

@@ -29,19 +29,21 @@ class Job:
 class Score:
     """The metric that the runs are compared by. The default one is named in the first epoch."""
 
-    def __init__(self, monitor: str | None, mode: str, job: Job, models: list) -> None:
+    def __init__(self, monitor: str | None, mode: str, job: Job) -> None:
         self.name, self.sign, self._mode = monitor or "", 1, mode
         options = job.options
         self._validates = options.get("validation_data") is not None or bool(
             options.get("validation_split")
         )
-        for model in models if monitor else []:
-            self.sign = _metrics.sign(model, self.name, mode)
-            is_validation = self.name.startswith("val_") and _metrics.is_from_keras(
-                model, self.name
-            )
-            if is_validation and not self._validates:
-                raise _metrics.not_validated(self.name)
+
+    def check(self, model: keras.Model) -> None:
+        """Refuse, before training, a named metric that cannot serve."""
+        if not self.name:
+            return
+        self.sign = _metrics.sign(model, self.name, self._mode)
+        is_validation = self.name.startswith("val_") and _metrics.is_from_keras(model, self.name)
+        if is_validation and not self._validates:
+            raise _metrics.not_validated(self.name)
 
     def read(self, model: keras.Model, logs: dict) -> float | None:
         """Return this epoch's score, or None if `validation_freq` skipped it."""

@@ -2,24 +2,21 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping
-from itertools import combinations
 from typing import Any
+from weakref import WeakValueDictionary
 
 import keras
 import numpy as np
 
 from keras_vanish import _checks, _data, _seeds, _structure
 from keras_vanish._backend import keras_internals
+from keras_vanish._compare import data
 
 
 class Variants:
-    """The user's functions, tried out before any training so that a mistake costs none.
+    """The user's functions, with a check of every model that they return."""
 
-    Attributes:
-        examples: For each name, a model built at the first seed, which no run has used.
-    """
-
-    def __init__(self, variants: Any, first_seed: int, x: Any, y: Any) -> None:
+    def __init__(self, variants: Any, x: Any, y: Any) -> None:
         is_valid = isinstance(variants, Mapping) and all(
             isinstance(name, str) and callable(make) and not isinstance(make, keras.Layer)
             for name, make in variants.items()
@@ -31,44 +28,51 @@ class Variants:
         self._makers: dict[str, Callable] = dict(variants)
         self._data = (x, y)
         self._drawn: dict[tuple, Any] = {}
-        self._first_seed = first_seed
-        self.examples = {name: self._make(name, first_seed) for name in variants}
-        self._firsts = {name: self._make(name, first_seed) for name in variants}
-        for (name, a), (other, b) in combinations(
-            [*self.examples.items(), *self._firsts.items()], 2
-        ):
-            _refuse_sharing(name, a, other, b)
-        # A frozen base may be shared. Its dropout must not remember earlier runs.
-        uses = Counter(
-            id(v) for m in (*self.examples.values(), *self._firsts.values()) for v in m.variables
-        )
-        self._shared = [
-            (variable, variable.numpy().copy())
-            for model in self.examples.values()
-            for variable in _random_states(model)
-            if uses[id(variable)] > 1
-        ]
+        # By `id`, the parts of earlier models that are still alive.
+        self._earlier: WeakValueDictionary[int, Any] = WeakValueDictionary()
+        self._shared_states: dict[int, tuple[keras.Variable, np.ndarray]] = {}
 
-    def build(self, name: str, seed: int) -> keras.Model:
-        is_first = seed == self._first_seed and name in self._firsts
-        model = self._firsts.pop(name) if is_first else self._make(name, seed)
-        self.rewind()
-        self._align_weights(model, seed)
-        return model
-
-    def rewind(self) -> None:
-        for variable, value in self._shared:
-            variable.assign(value)
-
-    def _make(self, name: str, seed: int) -> keras.Model:
+    def make(self, name: str, seed: int) -> keras.Model:
         keras.utils.set_random_seed(seed)
         model = self._makers[name]()
         if not (isinstance(model, keras.Model) and model.compiled):
             rule = "a function that returns a compiled model"
             raise _checks.refusal(f"variants[{name!r}]", rule, model, "Compile it, and return it.")
         if not model.built and type(model).call is not keras.Model.call:
-            model(_data.to_tensors(_data.sample(model, *self._data).take(slice(2))[0]))
+            x, y = self._data
+            model(_data.to_tensors(_data.sample(model, data.fresh(x, seed), y).take(slice(2))[0]))
+        self._check_sharing(name, model)
         return model
+
+    def make_for_run(self, name: str, seed: int) -> keras.Model:
+        model = self.make(name, seed)
+        self.rewind()
+        self._align_weights(model, seed)
+        return model
+
+    def rewind(self) -> None:
+        """A frozen base may be shared, but its dropout must not remember earlier runs."""
+        for variable, value in self._shared_states.values():
+            variable.assign(value)
+
+    def _check_sharing(self, name: str, model: keras.Model) -> None:
+        """With a shared part, one run would go on from where another had stopped."""
+        weights = set(map(id, model.weights))
+        states = [variable for variable in model.variables if id(variable) not in weights]
+        changing = [model, *filter(None, [model.optimizer]), *_changing_weights(model)]
+        for part in changing:
+            if id(part) in self._earlier:
+                raise _checks.refusal(
+                    f"variants[{name!r}]",
+                    "a function that makes a new model, new layers and a new optimizer each time",
+                    getattr(part, "path", None) or part.name,
+                    "That is the same object as in an earlier call of this or another variant. "
+                    "Create it inside the function, or freeze it if it is a shared base.",
+                )
+        for state in states:
+            if id(state) in self._earlier:
+                self._shared_states.setdefault(id(state), (state, state.numpy().copy()))
+        self._earlier.update({id(part): part for part in (*changing, *states)})
 
     def _align_weights(self, model: keras.Model, seed: int) -> None:
         """Draw the n-th random weight of each shape from the seed that the first variant used.
@@ -103,27 +107,11 @@ def _is_as_drawn(variable: keras.Variable, initializer: keras.Initializer) -> bo
     return np.array_equal(variable.numpy(), keras.ops.convert_to_numpy(drawn))
 
 
-def _random_states(model: keras.Model) -> list[keras.Variable]:
-    weights = set(map(id, model.weights))
-    return [variable for variable in model.variables if id(variable) not in weights]
-
-
-def _refuse_sharing(name: str, model: keras.Model, other_name: str, other: keras.Model) -> None:
-    """One run would go on from where another had stopped."""
-    theirs = {id(other), id(other.optimizer), *map(id, other.weights)}
-    changing = [
+def _changing_weights(model: keras.Model) -> list[keras.Variable]:
+    """Return the weights that training changes, BatchNormalization's statistics among them."""
+    return [
         weight
         for layer in keras_internals.all_layers(model)
         for weight in keras_internals.own_weights(layer)
-        if layer.trainable and not isinstance(layer, keras.layers.Normalization)
+        if weight.trainable or (layer.trainable and type(layer) is not keras.layers.Normalization)
     ]
-    for item in (model, model.optimizer, *changing):
-        if item is not None and id(item) in theirs:
-            whose = "its own last call" if name == other_name else f"variant {other_name!r}"
-            raise _checks.refusal(
-                f"variants[{name!r}]",
-                "a function that makes a new model, new layers and a new optimizer on each call",
-                getattr(item, "path", None) or item.name,
-                f"That is the same object as in {whose}. Create it inside the function, or freeze "
-                "it if it is a shared base.",
-            )

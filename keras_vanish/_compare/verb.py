@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import keras
@@ -62,9 +63,12 @@ def compare(
 
     columns = (TextColumn("{task.description}", markup=False), *Progress.get_default_columns()[1:])
     with _seeds.preserved_random_state(), Progress(*columns, disable=not verbose) as bar:
-        made = Variants(variants, seed_list[0], x, y)
-        score = run.Score(monitor, mode, job, list(made.examples.values()))
-        hosts = {name: (Host(model), run.Recorder()) for name, model in made.examples.items()}
+        made, score, hosts = Variants(variants, x, y), run.Score(monitor, mode, job), {}
+        # Every variant is tried out first, so that a mistake in the last costs no training.
+        for name in variants:
+            spare, reference = (made.make(name, seed_list[0]) for _ in range(2))
+            score.check(spare)
+            hosts[name] = Host(spare, reference, len(seed_list))
         jobs = [(seed, name) for seed in seed_list for name in variants]
         task, result = bar.add_task("", total=len(jobs) * epochs), Comparison(monitor or "")
         for done, (seed, name) in enumerate(jobs):
@@ -72,12 +76,10 @@ def compare(
                 continue
             label = _tables.printable(f"{name}, seed {seed}")
             bar.update(task, description=label, completed=done * epochs)
-            host, recorder = hosts[name]
+            make, advance = partial(made.make_for_run, name, seed), partial(bar.advance, task)
             try:
-                with host.standing_in_for(made.build(name, seed)) as model:
-                    finished = run.train(
-                        model, seed, job, score, recorder, lambda: bar.advance(task)
-                    )
+                with hosts[name].standing_in(make) as (model, recorder):
+                    finished = run.train(model, seed, job, score, recorder, advance)
                 result.runs.setdefault(name, []).append(finished)
             except KeyboardInterrupt:
                 result.interrupted = True

@@ -155,7 +155,7 @@ def _tailor(
         shape = keras_internals.built_shape(linear)
         role = "first" if not position else "turn" if position in turning else "pass"
         keeps_shape = shape and tuple(linear.compute_output_shape(shape)) == tuple(shape)
-        has_skip = skips and role == "pass" and keeps_shape
+        has_skip = skips and position and keeps_shape
         for visit in unit.norms:
             if isinstance(visit.part.layer, layers.BatchNormalization):
                 edit.chains[id(visit.part.layer)] = []
@@ -177,7 +177,7 @@ def _tailor(
     description = (
         f"Put a skip connection around {wrapped} layers, with ReLU and small orthogonal kernels"
         if skips
-        else f"Gave {len(hidden)} layers ReLU, and kernels that start the chain close to the identity"
+        else f"Gave {len(hidden)} layers ReLU, and kernels that start the chain as a linear map"
     )
     if any(isinstance(v.part.layer, layers.BatchNormalization) for u in hidden for v in u.norms):
         description += ", and removed their BatchNormalization"
