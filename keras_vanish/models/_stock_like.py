@@ -13,8 +13,8 @@ from keras_vanish.models import _logits
 
 # After this many rows the statistics are good to about 1%, and stay as they are.
 _ROWS_TO_ADAPT = 2**14
-# Both are shares of a variance. With this floor a value of typical size is at most 4 deviations.
-_NOTICEABLE, _FLOOR = 0.01, 1 / 16
+# Both are shares of a variance. A lower floor cost half a point on MNIST.
+_NOTICEABLE, _FLOOR = 0.01, 0.5
 
 
 class Normalization(keras.layers.Normalization):
@@ -41,13 +41,14 @@ def _merged(rows: Any, mean: Any, variance: Any, count: Any) -> tuple:
     new_mean = mean + share * (ops.mean(rows, 0) - mean)
     squares = ops.square(rows - new_mean)
     spread = share * ops.mean(squares, 0) + (1 - share) * (variance + ops.square(new_mean - mean))
-    # A pixel that is rarely lit has next to no variance, and would be huge when it is. So each
-    # feature also gets a part of the typical deviation, taken over the values that do deviate.
+    # A pixel that is rarely lit has next to no variance, and would be huge when it is. So a
+    # quiet feature also gets a part of the typical deviation, taken over the values that do deviate.
     deviates = squares > _NOTICEABLE * spread
     logs = ops.sum(ops.log(ops.where(deviates, squares, 1)))
     many = ops.sum(ops.cast(deviates, rows.dtype))
     typical = ops.where(many > 0, ops.exp(logs / ops.maximum(many, 1)), 0)
-    new = (new_mean, spread + share * _FLOOR * typical, count + size)
+    floor = ops.where(spread < typical, _FLOOR * typical, 0)
+    new = (new_mean, spread + share * floor, count + size)
     is_finite = ops.all(ops.isfinite(spread))
     return tuple(ops.where(is_finite, a, b) for a, b in zip(new, (mean, variance, count)))
 
