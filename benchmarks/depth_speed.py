@@ -10,6 +10,8 @@ from keras import layers
 
 import keras_vanish as kv
 
+PARTS = ["steps", "memory", "race"]
+
 
 def stock(depth):
     hidden = [layers.Dense(64, "relu", kernel_initializer="he_normal") for _ in range(depth)]
@@ -38,8 +40,6 @@ def steps(x, y):
         builds = {"mlp": partial(kv.models.mlp, 784, 10, depth)}
         if depth <= 300:
             builds["stock"] = partial(stock, depth)
-        if depth == 10_000:
-            builds["recompute"] = partial(builds["mlp"], recompute=True)
         rows = 128 * min(100, max(1, 4000 // depth))
         options = {"x": x[:rows], "y": y[:rows], "batch_size": 128}
         setups = {name: partial(setup, build) for name, build in builds.items()}
@@ -52,6 +52,17 @@ def steps(x, y):
                 f"{memory[-1]:.0f} MB",
             )
             common.row(f"{name}, {depth} x 64", *figures)
+
+
+def memory(x, y):
+    common.header("1,000 x 32, batch 16,384", "step", "peak memory")
+    builds = {
+        flag: partial(kv.models.mlp, 16, 10, 1000, 32, recompute=flag) for flag in (False, True)
+    }
+    setups = {flag: partial(setup, build) for flag, build in builds.items()}
+    options = {"x": x[:16_384, 400:416], "y": y[:16_384], "batch_size": 16_384}
+    for flag, (_, seconds, megabytes) in common.race(setups, options, 2).items():
+        common.row(f"recompute={flag}", f"{np.median(seconds):.1f} s", f"{megabytes[-1]:.0f} MB")
 
 
 def time_to_accuracy(train, test):
@@ -69,11 +80,13 @@ def time_to_accuracy(train, test):
 
 def main():
     parser = common.parser(__doc__)
-    parser.add_argument("--parts", nargs="+", default=["steps", "race"], choices=["steps", "race"])
+    parser.add_argument("--parts", nargs="+", default=PARTS, choices=PARTS)
     args = parser.parse_args()
     train, test = ((x.reshape(-1, 784), y) for x, y in common.images(args.data))
     if "steps" in args.parts:
         steps(*train)
+    if "memory" in args.parts:
+        memory(*train)
     if "race" in args.parts:
         keras.utils.set_random_seed(0)
         time_to_accuracy(train, test)

@@ -5,7 +5,7 @@ from keras_vanish._compare import compare
 from keras_vanish.diagnosis import diagnose
 from keras_vanish.repairing import repair
 
-__version__ = "0.1.1"
+__version__ = "0.2.0"
 __all__ = [
     "callbacks",
     "compare",

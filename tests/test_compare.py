@@ -44,6 +44,7 @@ def test_weights_set_by_the_variant_are_kept():
     assert result.table[0]["best"] == pytest.approx(np.mean(y**2))
 
 
+@pytest.mark.any_backend
 def test_a_diverged_variant_is_a_row(tmp_path):
     def build(rate):
         model = stack(2)
@@ -193,6 +194,7 @@ def test_a_reseeded_pipeline_still_reshuffles_and_keeps_a_fixed_split():
 
 
 @pytest.mark.parametrize("part", ["model", "layer", "optimizer", "frozen layer"])
+@pytest.mark.any_backend
 def test_sharing_is_refused_unless_it_is_frozen(part):
     model, optimizer = two_layers(), keras.optimizers.Adam()
     base = keras.Sequential([layers.Dense(3), layers.Dropout(0.5)])
@@ -213,6 +215,7 @@ def test_sharing_is_refused_unless_it_is_frozen(part):
             kv.compare({"a": make}, *regression(), seeds=1)
 
 
+@pytest.mark.any_backend
 def test_validation_every_second_epoch_still_scores_the_last_one():
     options = {"validation_data": regression(8), "validation_freq": 2, "verbose": 0}
     result = kv.compare({"a": two_layers}, *regression(), 5, 1, **options)
@@ -232,6 +235,7 @@ def test_a_finite_blow_up_is_diverged():
     assert run.diverged and len(run.curve) == 1 and np.isfinite(run.curve[0])
 
 
+@pytest.mark.any_backend
 def test_an_error_in_one_variant_keeps_the_others():
     variants = {"good": two_layers, "wrong shape": lambda: stack(1)}
     with pytest.warns(UserWarning, match="'wrong shape' failed at seed 0"):

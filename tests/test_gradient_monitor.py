@@ -41,6 +41,7 @@ def sgd_by_hand(weights, x, y, epochs, rate):
     "options",
     [{}, {"steps_per_execution": 3}, {"run_eagerly": True}, {"jit_compile": BACKEND != "torch"}],
 )
+@pytest.mark.in_step
 def test_every_step_matches_backpropagation_by_hand(options):
     model, monitor = two_layers(SGD(0.1), **options), GradientMonitor(per_step=True)
     steps, weights = sgd_by_hand(model.get_weights(), *regression(), 2, 0.1)
@@ -79,6 +80,7 @@ def test_a_long_epoch_loses_no_step():
         lambda: keras.optimizers.LossScaleOptimizer(SGD(0.0), 256.0, dynamic_growth_steps=2),
     ],
 )
+@pytest.mark.in_step
 def test_gradients_are_unscaled_and_before_clipping_and_noise(optimizer):
     model, monitor = two_layers(optimizer()), GradientMonitor()
     steps, _ = sgd_by_hand(model.get_weights(), *regression(), 1, 0.0)

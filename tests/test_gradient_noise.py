@@ -92,6 +92,7 @@ def test_noise_comes_once_after_the_inner_settings(settings, calls, mean):
     "options",
     [{}, {"steps_per_execution": 2}, {"run_eagerly": True}, {"jit_compile": BACKEND != "torch"}],
 )
+@pytest.mark.in_step
 def test_fit_adds_fresh_noise_to_every_row_of_an_embedding(options):
     model = keras.Sequential([keras.Input((1,), dtype="int32"), layers.Embedding(3000, 40)])
     model.compile(GradientNoise(SGD(1.0), eta=1, gamma=1), "mse", loss_weights=0.0, **options)

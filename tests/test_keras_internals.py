@@ -28,6 +28,7 @@ NAMES = {
 }  # fmt: skip
 
 
+@pytest.mark.in_step
 def test_the_names_exist():
     model = two_layers(keras.optimizers.SGD(use_ema=True))
     model.optimizer.exclude_from_weight_decay(var_names=["bias"])
@@ -59,6 +60,7 @@ def test_the_list_is_complete():
     assert used - {"_backend"} <= set(" ".join(NAMES.values()).split())
 
 
+@pytest.mark.in_step
 def test_a_callback_can_see_the_arguments_of_fit():
     model, seen = two_layers(), {}
     spy = keras.callbacks.LambdaCallback(

@@ -103,6 +103,7 @@ def test_a_thousand_layers_keep_the_size_of_the_signal(policy):
 
 @pytest.mark.parametrize("build", [kv.models.mlp, kv.models.residual_mlp])
 @pytest.mark.parametrize("width", [16, [16] * 9 + [24] * 9])
+@pytest.mark.any_backend
 def test_a_deep_relu_network_starts_as_an_affine_map_that_keeps_distances(build, width):
     model = build(6, 1, depth=300 if width == 16 else None, width=width, seed=0)
     first, last = (keras.Model(model.inputs, model.layers[i].output) for i in (1, -2))
@@ -113,6 +114,7 @@ def test_a_deep_relu_network_starts_as_an_affine_map_that_keeps_distances(build,
 
 
 @pytest.mark.parametrize("name", ["relu", "elu", "leaky_relu", "gelu", "silu", "tanh"])
+@pytest.mark.any_backend
 def test_a_stack_applies_the_activation_that_is_named(name):
     # Only a stack without skips has to zoom in on tanh.
     stack = DeepStack(2, name, residual=name == "tanh", total_depth=500)

@@ -28,6 +28,7 @@ def test_masks_drop_exactly_the_smallest_even_among_ties(seed):
         assert np.array_equal(np.sort(row[keep]), np.sort(row)[round(size * sparsity) :])
 
 
+@pytest.mark.in_step
 def test_sparsity_follows_the_cubic_schedule():
     pruning = MagnitudePruning(0.8, start_epoch=1, end_epoch=9)
     logs = fit(two_layers(width=500), regression(8), pruning, epochs=11).history
@@ -44,6 +45,7 @@ def test_sparsity_follows_the_cubic_schedule():
         (lambda: keras.optimizers.LossScaleOptimizer(Adam(0.05)), {}),
     ],
 )
+@pytest.mark.in_step
 def test_pruned_weights_stay_exactly_zero(optimizer, options, tmp_path):
     model, seen = two_layers(optimizer(), width=10, **options), []
     look = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: seen.append(zeros(model)))

@@ -128,6 +128,7 @@ def test_a_deep_mlp_trains_in_mixed_precision():
         partial(resnet, (8, 8), depth=4, width=4),
     ],
 )
+@pytest.mark.any_backend
 def test_what_a_default_model_makes_of_a_row_does_not_depend_on_its_batch(build):
     """Then no batch, however small, can train it for other statistics than it predicts with."""
     model, x = build(10, seed=0), digits()[0]
@@ -142,6 +143,7 @@ def test_what_a_default_model_makes_of_a_row_does_not_depend_on_its_batch(build)
     np.testing.assert_array_equal(numpy(model(x[:8])), expected)
 
 
+@pytest.mark.any_backend
 def test_batches_of_one_train():
     model, (x, y) = mlp(64, 10, seed=0), digits(700)
     model.compile("adam", LOGITS)
@@ -204,6 +206,13 @@ def test_the_refusal_holds_inside_another_model_and_only_for_logits():
         [mlp(64, 10, 1, output_activation="softmax")],
     ):
         assert fit(around(*ending), digits(8)).history["loss"][0] < 5
+
+
+@pytest.mark.any_backend
+def test_lsuv_suits_the_inputs_as_training_will_standardise_them():
+    model, x = mlp(64, 10, depth=1), 255 * digits()[0]
+    kv.initializers.lsuv(model, x, seed=0)
+    assert numpy(model(x, training=True)).std() == pytest.approx(1, abs=0.05)
 
 
 def test_diagnose_names_the_fault_that_fit_refuses():

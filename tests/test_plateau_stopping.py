@@ -3,7 +3,7 @@ import signal
 import keras
 import numpy as np
 import pytest
-from helpers import Crash, digits, fit, numpy, regression, same_arrays, stack, two_layers
+from helpers import BACKEND, Crash, digits, fit, numpy, regression, same_arrays, stack, two_layers
 
 from keras_vanish import _metrics
 from keras_vanish.callbacks import PlateauStopping
@@ -154,10 +154,11 @@ def test_a_stalled_network_never_learned():
     assert stopper.reason == "never_learned"
 
 
+@pytest.mark.in_step
 def test_learning_everything_in_the_first_epoch_is_a_plateau():
     x, noise = regression(4000)
     model, stopper = (
-        two_layers(keras.optimizers.SGD(0.05), steps_per_execution=2),
+        two_layers(keras.optimizers.SGD(0.05), steps_per_execution=1 if BACKEND == "torch" else 2),
         PlateauStopping(patience=2, min_delta=0.05),
     )
     fit(

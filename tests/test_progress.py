@@ -66,6 +66,7 @@ def test_the_best_constant_suits_the_loss_the_targets_and_the_weights(head, data
 
 
 @pytest.mark.parametrize("loss", ["binary_focal_crossentropy", "hinge", "log_cosh", "poisson"])
+@pytest.mark.any_backend
 def test_a_bias_alone_has_no_skill_under_any_loss(loss):
     for bias in (-3, -1):
         options = {
@@ -85,11 +86,13 @@ def test_skill_is_r_squared_whatever_the_penalties_and_ignores_masked_steps():
     assert measure(model, x, y).skill == pytest.approx(expected, abs=1e-3)
 
 
+@pytest.mark.any_backend
 def test_a_loss_whose_floor_is_not_zero_can_still_be_removed_whole():
     model = linear(4, "sigmoid", "binary_crossentropy", kernel_initializer="identity")
     assert measure(model, X / 3, 1 / (1 + np.exp(-X / 3))).skill == pytest.approx(1, abs=0.01)
 
 
+@pytest.mark.any_backend
 def test_targets_that_never_vary_tell_nothing():
     found = measure(linear(1, None, "mse"), X, 0 * SKEWED + 2)
     assert math.isnan(found.skill) and "same" in found.obstacle
@@ -157,6 +160,7 @@ def test_a_stall_without_a_visible_cause_is_still_a_finding():
     assert [finding.kind for finding in monitor.report().findings] == ["unexplained"]
 
 
+@pytest.mark.any_backend
 def test_a_negative_cross_entropy_is_traced_to_its_targets():
     model, monitor = (
         linear(1, None, losses.BinaryCrossentropy(True)),

@@ -56,6 +56,7 @@ def test_a_rebuilt_model_resumes_with_its_history_and_best_weights(
 
 
 @pytest.mark.parametrize("file", ["GradientMonitor_0/epoch_0", "PlateauStopping_0/best_0"])
+@pytest.mark.any_backend
 def test_a_damaged_file_is_named_and_survived(file, tmp_path):
     with pytest.raises(RuntimeError):
         resumable(tmp_path, crash_after(1))

@@ -129,8 +129,8 @@ def _untracked(value: Any) -> Any:
     return (set if isinstance(value, set) else list)(map(_untracked, value))
 
 
-def takes_training(model: keras.Model) -> bool:
-    return model._call_has_training_arg
+def takes_training(layer: keras.Layer) -> bool:
+    return layer._call_has_training_arg
 
 
 def compile_arguments(model: keras.Model) -> dict[str, Any]:

@@ -19,7 +19,8 @@ def fresh(data: Any, seed: int) -> Any:
         return _fresh_pipeline(data, seed)
     if "torch.DataLoader" in kinds:
         # Without a generator of its own it uses the global one, which each run seeds.
-        return copy.deepcopy(data, {id(data.dataset): data.dataset}) if data.generator else data
+        has_generator = data.generator or getattr(data.sampler, "generator", None)
+        return copy.deepcopy(data, {id(data.dataset): data.dataset}) if has_generator else data
     if isinstance(data, keras.utils.PyDataset):
         twin = copy.copy(data)
         for name, value in vars(data).items():

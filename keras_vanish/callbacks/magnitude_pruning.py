@@ -79,6 +79,9 @@ class MagnitudePruning(FitCallback):
         super().on_train_begin(logs)
         fit = self._fit
         first, epochs = fit.epochs.start, fit.epochs.stop
+        if not (fit.is_seen or epochs):
+            remedy = "In a loop of your own, pass `epochs` and `steps` to the CallbackList."
+            raise _checks.refusal("epochs", "known, to plan the pruning", None, remedy)
         for name, value in (("start_epoch", self.start_epoch), ("end_epoch", self.end_epoch)):
             if value is not None and value > (last := epochs - (name == "start_epoch")):
                 rule = f"at most {last} in a fit of {epochs} epochs"

@@ -81,14 +81,25 @@ def rescale(model: keras.Model, sample: _data.Sample, seed: int, center: bool) -
             done.add(id(layer))
         return call(*args, **kwargs)
 
-    before = [layer.get_weights() for layer in chosen]
+    def adapt(call: Callable, inputs: Any, **_: Any) -> Any:
+        return call(inputs, training=True)
+
+    # A builder's model will standardise its inputs when it trains, so the kernels must suit that.
+    adapting = [
+        layer
+        for layer in keras_internals.all_layers(model)
+        if isinstance(layer, layers.Normalization) and keras_internals.takes_training(layer)
+    ]
+    before = [(layer, layer.get_weights()) for layer in (*chosen, *adapting)]
     try:
         with ExitStack() as stack:
             for layer in chosen:
                 stack.enter_context(_backend.intercepted(layer, "call", partial(mend_once, layer)))
+            for layer in adapting:
+                stack.enter_context(_backend.intercepted(layer, "call", adapt))
             model(x)
     except BaseException:
-        for layer, weights in zip(chosen, before):
+        for layer, weights in before:
             layer.set_weights(weights)
         raise
 

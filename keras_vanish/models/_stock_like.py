@@ -42,7 +42,7 @@ def _merged(rows: Any, mean: Any, variance: Any, count: Any) -> tuple:
     squares = ops.square(rows - new_mean)
     spread = share * ops.mean(squares, 0) + (1 - share) * (variance + ops.square(new_mean - mean))
     # A pixel that is rarely lit has next to no variance, and would be huge when it is. So a
-    # quiet feature also gets a part of the typical deviation, taken over the values that do deviate.
+    # quiet feature also gets a part of the typical deviation of the values that do deviate.
     deviates = squares > _NOTICEABLE * spread
     logs = ops.sum(ops.log(ops.where(deviates, squares, 1)))
     many = ops.sum(ops.cast(deviates, rows.dtype))
@@ -56,7 +56,7 @@ def _merged(rows: Any, mean: Any, variance: Any, count: Any) -> tuple:
 class Dense(keras.layers.Dense):
     """An output layer that refuses to be trained by a loss that takes its logits for probabilities.
 
-    The check is here, and not in `compile`, so that it holds in any model that ends in this layer.
+    The check is here, and not in `compile`, so that it holds in any graph that ends in this layer.
     """
 
     __module__ = "keras.layers"
