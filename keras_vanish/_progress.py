@@ -9,7 +9,9 @@ from typing import Literal
 Progress = Literal["learns", "slow", "stalls", "unknown"]
 
 # A model whose output is constant has a skill of at most 0. This is clear of sampling noise.
-_LEARNED = 0.05
+_LEARNED = 0.02
+# From new weights, a short run below this is too slow to clear its symptoms of blame.
+_ON_COURSE = 0.15
 # Above these, a short run and a model that has had its training have nothing left to prove.
 _LEARNS_WELL, _TRAINED_WELL = 0.7, 0.3
 # A loss has blown up when it has risen by this many times its start. In mid-run the bar is high,
@@ -51,12 +53,12 @@ def stage(skill: float, is_trained: bool, had_time: bool) -> Progress:
         return "learns"
     if math.isnan(skill) or not had_time:
         return "unknown"
-    return "slow" if learned(skill) else "stalls"
+    return "slow" if skill >= (_LEARNED if is_trained else _ON_COURSE) else "stalls"
 
 
-def verdict(progress: Progress) -> bool | None:
+def verdict(skill: float, progress: Progress) -> bool | None:
     """Say whether a model at this stage has learned. None means not known."""
-    return None if progress == "unknown" else progress != "stalls"
+    return None if progress == "unknown" else learned(skill)
 
 
 def diverged(

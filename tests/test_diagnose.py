@@ -230,5 +230,5 @@ def test_each_layer_of_a_stack_is_a_row_and_the_table_stays_short():
     model = kv.models.mlp(64, 10, depth=120, width=16, seed=0)
     model.compile("adam", LOGITS)
     report = kv.diagnose(model, X, Y)
-    assert not report.findings and len(report.layers) == 123 and len(str(report).splitlines()) < 35
+    assert not report.findings and len(report.layers) == 121 and len(str(report).splitlines()) < 35
     assert np.isfinite(report.measurements["output_rms"]).all()

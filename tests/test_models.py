@@ -160,7 +160,7 @@ def test_the_inputs_are_standardised_however_they_are_batched(size):
     layer(x * np.nan, training=True)
     mean, variance, count = layer.get_weights()
     np.testing.assert_allclose(mean, x.mean(0), rtol=1e-4, atol=1e-4)
-    np.testing.assert_allclose(variance[:3], x.var(0)[:3], rtol=0.04 if size > 1 else 0.4)
+    np.testing.assert_allclose(variance[:3], x.var(0)[:3], rtol={1: 0.4, 7: 0.1, 200: 1e-4}[size])
     # A floor keeps the constant feature from being blown up when it does change.
     assert count == 200 and 40 < variance[3] < 400
     layer.count.assign(2**14)

@@ -18,9 +18,9 @@ def fresh(data: Any, seed: int) -> Any:
     if "tensorflow.DatasetV2" in kinds:
         return _fresh_pipeline(data, seed)
     if "torch.DataLoader" in kinds:
-        # Without a generator of its own it uses the global one, which each run seeds.
-        has_generator = data.generator or getattr(data.sampler, "generator", None)
-        return copy.deepcopy(data, {id(data.dataset): data.dataset}) if has_generator else data
+        from keras_vanish._backend import torch_data
+
+        return torch_data.reseeded(data, seed)
     if isinstance(data, keras.utils.PyDataset):
         twin = copy.copy(data)
         for name, value in vars(data).items():

@@ -31,14 +31,14 @@ def diverged(points: list[Point], standing: Callable[[], Standing], is_over: boo
 
 def why_stalled(points: list[Point], best: Point, monitor: str, sign: int, skill: float) -> str:
     """Name the reason for a run whose patience has run out. `skill` is NaN if not known."""
-    first, last = points[0], points[-1]
+    first, last, has_learned = points[0], points[-1], _progress.learned(skill)
     if math.isnan(skill):
         # With no constant to compare with, the start of this fit is the only yardstick.
         # A score such as accuracy wanders around chance, so it is not measured against itself.
         scale = abs(first.error) if sign > 0 else max(abs(first.error), 1.0)
         by_metric = (first.error - best.error) / (scale or 1.0)
-        skill = max(by_metric, _progress.skill(last.loss, first.loss))
-    if not _progress.learned(skill):
+        has_learned = max(by_metric, _progress.skill(last.loss, first.loss)) > _BETTER
+    if not has_learned:
         return "never_learned"
     recent = [point.error for point in points[-3:] if point.epoch > best.epoch]
     got_worse = min(recent, default=best.error) > best.error + _WORSE * abs(best.error)

@@ -84,7 +84,7 @@ class Examination:
                 f"In {self.trial.steps} trial steps on {self.probe.sample.rows:,} rows, training "
                 f"removed {max(self.trial.skill, 0):.0%} of the loss of a constant prediction."
             )
-        learned = _progress.verdict(self.trial.progress) if self.trial else None
+        learned = _progress.verdict(tried.skill, tried.progress) if (tried := self.trial) else None
         layers, measurements = self.evidence.layers, self.evidence.measurements()
         self.report = Report(findings, layers, measurements, notes, learned)
 

@@ -70,7 +70,7 @@ def judge(history: GradientHistory, setting: Setting, measured: Measured) -> Rep
         _describe(standing),
         "The monitor sees only gradients. kv.diagnose also checks data, outputs and the rate.",
     ]
-    learned = _progress.verdict(progress)
+    learned = _progress.verdict(standing.skill, progress)
     return Report(findings, history.layers, evidence.measurements(), notes, learned)
 
 
@@ -131,7 +131,7 @@ def _negligible(now: Evidence) -> list[Finding]:
     zero = now.gradient_norms == 0
     tiny = (now.gradient_norms < _NEGLIGIBLE * now.weight_norms) & now.has_kernel
     # A model that has learned what there is to learn has no gradient left either.
-    tiny &= not _progress.verdict(now.progress)
+    tiny &= now.progress != "slow"
     evidence = (
         "The gradient was exactly zero for a whole epoch: the units are dead, the weights are all "
         "zero, or a later step has no derivative."

@@ -182,7 +182,7 @@ def _tailor(
     if any(isinstance(v.part.layer, layers.BatchNormalization) for u in hidden for v in u.norms):
         description += ", and removed their BatchNormalization"
     _renew_rest(exam, edit, activations, Change(description, reason))
-    optimizer, factor = exam.model.optimizer, mirrored.update_scale(len(hidden))
+    optimizer, factor = exam.model.optimizer, step_size.depth_factor(len(hidden))
     rate = _optimizers.usual_rate(optimizer) * factor
     if factor < 0.7 and rate < _optimizers.rates(optimizer)[1]:
         edit.compiling["optimizer"] = step_size.recompiled(exam.model, rate)

@@ -25,6 +25,11 @@ class _Attempt(NamedTuple):
     clip: bool = False
 
 
+def depth_factor(depth: int) -> float:
+    """Twice a stack's update scale, because a lower rate slows the first and last layers too."""
+    return min(1.0, 2 * mirrored.update_scale(max(depth, 1)))
+
+
 def recompiled(model: keras.Model, rate: float, use_adam: bool = False, clip: bool = False) -> Any:
     """Return the model's optimizer with these changes."""
     optimizer = keras_internals.compile_arguments(model)["optimizer"]
@@ -67,7 +72,7 @@ def tune(exam: Examination) -> list[Change]:
 def _attempts(exam: Examination, own: Trial, must_change: bool) -> Iterator[_Attempt]:
     optimizer = exam.model.optimizer
     depth = int(sum(exam.evidence.has_kernel))
-    factor = mirrored.update_scale(max(depth, 1))
+    factor = depth_factor(depth)
     usual = _optimizers.usual_rate(optimizer) * factor
     is_adaptive = _optimizers.is_adaptive(optimizer)
     if must_change:
