@@ -124,9 +124,11 @@ def test_a_stack_applies_the_activation_that_is_named(name):
     np.testing.assert_allclose(found, x, atol=1e-5)
 
 
-@pytest.mark.parametrize("optimizer", ["adam", "lamb"])
-def test_a_stack_moves_by_its_share_of_an_ordinary_step(optimizer):
-    stack = DeepStack(70, seed=0)
+@pytest.mark.parametrize(
+    ("optimizer", "residual"), [("adam", False), ("lamb", False), ("lamb", True)]
+)
+def test_a_stack_moves_by_its_share_of_an_ordinary_step(optimizer, residual):
+    stack = DeepStack(70, residual=residual, seed=0)
     model = keras.Sequential([keras.Input((6,)), stack])
     model.compile(optimizer, "mse")
     before = numpy(stack.kernel)
@@ -134,6 +136,8 @@ def test_a_stack_moves_by_its_share_of_an_ordinary_step(optimizer):
     moved = numpy(stack.kernel) - before
     # Adam moves an entry by up to its rate, and Lamb the whole by its rate times its size.
     found = (
-        abs(moved).max() if optimizer == "adam" else np.linalg.norm(moved) / np.linalg.norm(before)
+        abs(moved).max()
+        if optimizer == "adam"
+        else np.linalg.norm(moved) / np.linalg.norm(before + residual * np.eye(6))
     )
     assert found == pytest.approx(3 * 1e-3 * 7 / 70, rel=0.1)

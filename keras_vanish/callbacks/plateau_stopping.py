@@ -142,10 +142,9 @@ class PlateauStopping(FitCallback):
             if self._awaits_validation(epoch):
                 return
             raise _metrics.missing(self.monitor, logs)
-        error, loss = (
-            run.sign * _metrics.value(logs, self.monitor),
-            float(logs.get("loss", math.nan)),
-        )
+        error = run.sign * _metrics.value(logs, self.monitor)
+        # A custom step may log no "loss". An error that is followed then stands in for it.
+        loss = float(logs.get("loss", error if run.sign > 0 else math.nan))
         point = Point(epoch, error, loss, run.first_batch[1])
         loss_counts = "loss" in logs and not _optimizers.scales_loss(self.model.optimizer)
         is_broken = not math.isfinite(error) or (loss_counts and not math.isfinite(loss))

@@ -79,9 +79,10 @@ class DeepStack(keras.Layer):
     def initializers(self, seed: int | None = None) -> list[keras.Initializer]:
         """Return what draws a new start for each of `weights`."""
         seed = random.getrandbits(30) if seed is None else _seeds.derive(seed)
-        # The change starts as a whole kernel, not at zero. Lamb, which steps in proportion to a
-        # variable's size, and weight decay then treat it as they would an ordinary one.
-        change, rest = (_Start(self, share, seed) for share in (1, 1 - self.update_scale))
+        # The change starts as the layer's whole map, any skip included, and not at zero. Lamb,
+        # which steps in proportion to a variable's size, and weight decay then act as usual.
+        skip, scale = float(self.residual), self.update_scale
+        change, rest = _Start(self, 1, skip, seed), _Start(self, 1 - scale, -scale * skip, seed)
         return [change, keras.initializers.Zeros(), rest]
 
     @property
@@ -194,13 +195,14 @@ class DeepStack(keras.Layer):
 
 
 class _Start(keras.Initializer):
-    """Draws a share of a stack's starting kernels."""
+    """Draws a share of a stack's starting kernels, plus a multiple of the identity."""
 
-    def __init__(self, stack: DeepStack, share: float, seed: int) -> None:
+    def __init__(self, stack: DeepStack, share: float, identity: float, seed: int) -> None:
         self.draw = partial(stack._design.kernels, stack.depth, stack.total_depth)
-        self.share, self.seed = share, seed
+        self.share, self.identity, self.seed = share, identity, seed
 
     def __call__(self, shape: tuple, dtype: str | None = None) -> Any:
         values = self.draw(shape[-1], self.seed)
         values *= self.share
+        values += self.identity * np.eye(shape[-1])
         return ops.convert_to_tensor(values.astype(dtype, copy=False))
