@@ -51,7 +51,7 @@ def rotor(random, rows):
     return x, np.sin(momentum)
 
 
-# The recipe was chosen on the first four, and was fixed before the last two were run.
+# The recipe was chosen on the first four. docs/benchmarks.md says how the last two were used.
 TASKS = {task.__name__: task for task in (checkerboard, shells, waves, folds, spiral, rotor)}
 
 

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import pytest
 import together
-from helpers import Crash, fit, numpy, regression, same_arrays
+from helpers import BACKEND, Crash, fit, numpy, regression, same_arrays
 
 import keras_vanish as kv
 
@@ -117,12 +117,15 @@ def test_a_folder_that_cannot_be_written_stops_all_of_them_before_training(tmp_p
     assert zeros(run.model) == [0.5, 0.5]
 
 
-@pytest.mark.parametrize("path", sorted(FIXTURES.glob("*/*.keras")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path", sorted(FIXTURES.glob("*/*.keras")), ids=lambda path: f"{path.parent.name}-{path.stem}"
+)
 def test_files_from_released_versions_load_and_go_on_training(path):
     """Each backend wrote one of these, so this also shows that files cross backends."""
     model, saved = keras.saving.load_model(path), np.load(path.with_suffix(".npz"))
     np.testing.assert_allclose(numpy(model(saved["x"])), saved["predictions"], atol=1e-4)
     assert same_arrays(model.optimizer.variables[-1:], [saved["noise_key"]])
+    model.jit_compile = BACKEND == "jax"  # JAX's files ask for it, and torch.compile takes minutes.
     fit(model, (saved["x"], saved["y"]))
     assert numpy(model.optimizer.iterations) == 2
     assert not np.allclose(numpy(model(saved["x"])), saved["predictions"])
