@@ -6,7 +6,7 @@ from pathlib import Path
 from keras_vanish import _checks
 
 # Measured peaks: while training with Adam, and while a stack's kernels are drawn or loaded.
-TRAINING_BYTES, HOLDING_BYTES = 32, 12
+TRAINING_BYTES, HOLDING_BYTES = 40, 16
 # One stored float32 activation for each unit and each of a batch's 32 samples.
 _BYTES_PER_UNIT = 4 * 32
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
