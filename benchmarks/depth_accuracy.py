@@ -122,11 +122,9 @@ def plot(results, path):
     for ax, task in zip(axes.flat, depth_tasks.TASKS):
         for model in ("mlp", "residual_mlp", "stock", "mlp, frozen", "residual_mlp, frozen"):
             found = {
-                key[2]: list(runs.values())
+                key[2]: 100 * np.array(list(runs.values()))
                 for key, runs in results.items()
-                if key[:2] == (task, model)
-                and key[3:] == (32, 10, "adam", "relu")
-                and len(runs) > 2
+                if key[:2] == (task, model) and key[3:] == (32, 10, "adam", "relu")
             }
             depths, name = sorted(found), model.partition(",")[0]
             low, middle, high = ([f(found[d]) for d in depths] for f in (min, np.median, max))
@@ -135,9 +133,11 @@ def plot(results, path):
             if name == model:
                 ax.fill_between(depths, low, high, color=colours[name], alpha=0.15, lw=0)
         ax.set(xscale="log", yscale="log", title=task)
+        ax.set_yticks([5, 10, 20, 50, 100], [5, 10, 20, 50, 100])
+        ax.minorticks_off()
         ax.grid(alpha=0.3)
     figure.supxlabel("hidden layers")
-    figure.supylabel("test error: median and range over seeds")
+    figure.supylabel("test error in percent: median and range over seeds")
     figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=5)
     figure.savefig(path, dpi=90)
 
