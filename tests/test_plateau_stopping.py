@@ -188,7 +188,10 @@ def test_the_averaged_weights_that_were_validated_are_the_ones_restored(swap_on_
 
 
 @pytest.mark.parametrize("how", ["raised", "in a callback", "in the step"])
-def test_ctrl_c_restores_the_best_weights(how):
+def test_ctrl_c_restores_the_best_weights(how, request):
+    # A process that was started in the background ignores the signal.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
     model = two_layers(keras.optimizers.SGD(0.1, use_ema=True), run_eagerly=True)
     seen, press = [], lambda: len(seen) == 2 and signal.raise_signal(signal.SIGINT)
     if how == "in the step":
