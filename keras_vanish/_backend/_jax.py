@@ -292,12 +292,15 @@ def is_chief(model: keras.Model) -> bool:
     return jax.process_index() == 0
 
 
-def share_key(key: keras.Variable) -> None:
-    """Give every worker the chief's key. Under a distribution they all build the optimizer."""
+def shared_key(words: list[int]) -> Any:
+    """Return the start of a key that must be the same on every worker."""
     from jax.experimental import multihost_utils
 
-    if keras.distribution.distribution() is not None and jax.process_count() > 1:
-        key.assign(multihost_utils.broadcast_one_to_all(np.array(_local_part(key.value))))
+    # Under a distribution, making any variable already waits for all workers. Without one, a
+    # worker may be making an optimizer alone, and must not wait.
+    if keras.distribution.distribution() is None:
+        return words
+    return multihost_utils.broadcast_one_to_all(np.array(words, "int32"))
 
 
 def watch_global_randomness(note: Callable[[], None]) -> AbstractContextManager:

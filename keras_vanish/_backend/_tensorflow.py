@@ -301,8 +301,9 @@ def is_chief(model: keras.Model) -> bool:
     return strategy.cluster_resolver is None or strategy.extended.should_checkpoint
 
 
-def share_key(key: keras.Variable) -> None:
-    """A strategy broadcasts the initial value of each variable itself."""
+def shared_key(words: list[int]) -> Any:
+    # A strategy broadcasts the initial value of each variable itself.
+    return words
 
 
 def watch_global_randomness(note: Callable[[], None]) -> AbstractContextManager:

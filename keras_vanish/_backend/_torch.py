@@ -179,8 +179,9 @@ def is_chief(model: keras.Model) -> bool:
     return not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0
 
 
-def share_key(key: keras.Variable) -> None:
-    """One worker may build an optimizer alone, so `add_noise` shares the key instead."""
+def shared_key(words: list[int]) -> Any:
+    # One worker may make an optimizer alone, so `add_noise` shares the key instead.
+    return words
 
 
 def watch_global_randomness(note: Callable[[], None]) -> AbstractContextManager:

@@ -77,7 +77,7 @@ class GradientNoise(keras.optimizers.Optimizer):
         self.inner_optimizer = inner
         self.eta, self.gamma, self.seed = eta, gamma, seed
         entropy = np.random.randint(2**62, dtype="int64") if seed is None and eta else seed
-        words = [_seeds.derive(entropy, word) for word in range(2)]
+        words = _backend.shared_key([_seeds.derive(entropy, word) for word in range(2)])
         # A variable, so that checkpoints carry it even where the seed was None.
         self._key = self.add_variable(
             (2,),
@@ -125,7 +125,6 @@ class GradientNoise(keras.optimizers.Optimizer):
         if not self.inner_optimizer.built:
             self.inner_optimizer.build(variables)
         keras_internals.adopt_variables(self, variables)
-        _backend.share_key(self._key)
         self.built = True
 
     def apply_gradients(self, grads_and_vars: Any) -> Any:
