@@ -95,6 +95,10 @@ def without_lists(data: Any, expected: int | None) -> Any:
     return data
 
 
+def fixed_batch_size(model: keras.Model) -> int | None:
+    return next((tensor.shape[0] for tensor in getattr(model, "inputs", None) or []), None)
+
+
 def arrays_for(model: keras.Model, x: Any, y: Any) -> tuple[Any, Any]:
     """Apply `without_lists` to a model's inputs and targets."""
     inputs, outputs = getattr(model, "inputs", None), getattr(model, "outputs", None)

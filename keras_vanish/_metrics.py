@@ -69,7 +69,7 @@ def _directions(model: keras.Model, name: str) -> set[str | None]:
     if exact := {direction for own, direction in found if own == name}:
         return exact
     # Keras puts the output's name in front, and numbers a name that comes twice.
-    outputs = list(getattr(model, "output_names", None) or [])
+    outputs = output_names(model)
     for structure in (*keras_internals.given_metrics(model), getattr(model, "loss", None)):
         outputs += structure if isinstance(structure, dict) else []
     prefix = "|".join(re.escape(f"{output}_") for output in outputs)
@@ -100,6 +100,10 @@ def _describe(metric: Any) -> tuple[str, str | None]:
     if isinstance(metric, keras.Loss):
         return name, "down"
     return name, keras_internals.metric_direction(keras.metrics.MeanMetricWrapper(metric))
+
+
+def output_names(model: keras.Model) -> list[str]:
+    return list(getattr(model, "output_names", None) or [])
 
 
 def per_output(values: Any, outputs: Any, names: list[str]) -> list | None:

@@ -56,7 +56,7 @@ class GradientMonitor(FitCallback):
         self.history = GradientHistory()
         self.hook: RecordingHook | None = None
         self._writer: Any = None
-        self._has_spoken = self._is_cleared = False
+        self._stays_silent = False
         self._setting = from_history.Setting()
         self._weight_norms = np.zeros(0)
         self._last_weights: Snapshot | None = None
@@ -67,7 +67,7 @@ class GradientMonitor(FitCallback):
         if self.log_dir is not None and _backend.is_chief(self.model):
             self._writer = _open_writer(self.log_dir)
         super().on_train_begin(logs)
-        self._has_spoken = self._is_cleared = False
+        self._stays_silent = False
         self._last_weights = self._measured = None
         if not (self.hook and self.hook.serves(self.model)):
             self.hook = RecordingHook(self.model, self.per_step)
@@ -135,7 +135,7 @@ class GradientMonitor(FitCallback):
                 tag = f"gradient_norm/{self.history.layers[row]}"
                 self._writer.add_scalar(tag, record.norms[row], epoch)
             self._writer.flush()
-        if self.verbose and not (self._has_spoken or self._is_cleared):
+        if self.verbose and not self._stays_silent:
             self._speak()
 
     def _speak(self) -> None:
@@ -146,9 +146,9 @@ class GradientMonitor(FitCallback):
         if not alarming(from_history.gradient_findings(self.history, self._setting, "stalls")[0]):
             return
         report = self.report()
-        self._is_cleared = bool(report.learned)
+        self._stays_silent = bool(report.learned)
         for finding in alarming(report.findings)[:1]:
-            self._has_spoken = True
+            self._stays_silent = True
             what = _tables.printable(
                 f"gradients are {finding.kind} in {some_names(finding.layers)}"
             )

@@ -139,11 +139,10 @@ class Examination:
 
     def _rows_to_look_at(self) -> int:
         sample = self.probe.sample
-        rows = self._fixed_batch_size() or min(_LOOK_ROWS, max(8, _LOOK_VALUES // sample.width))
+        rows = _data.fixed_batch_size(self.model) or min(
+            _LOOK_ROWS, max(8, _LOOK_VALUES // sample.width)
+        )
         return min(rows, sample.rows)
-
-    def _fixed_batch_size(self) -> int | None:
-        return next((tensor.shape[0] for tensor in getattr(self.model, "inputs", None) or []), None)
 
     def _look(self) -> bool:
         probe, sample = self.probe, self.probe.sample
@@ -157,7 +156,8 @@ class Examination:
             raise _checks.refusal("x", "data that the model accepts", shapes, str(error)) from error
         affordable = max(8, int(_MAX_STEP_SECONDS / (trial.seconds_per_sample(self.look) + 1e-9)))
         probe.sample = replace(
-            sample, batch_size=self._fixed_batch_size() or min(sample.batch_size, affordable)
+            sample,
+            batch_size=_data.fixed_batch_size(self.model) or min(sample.batch_size, affordable),
         )
         self.has_look, self.heads = True, readings.heads(probe, self.look)
         self.evidence.signals = readings.signals(probe, self.look)

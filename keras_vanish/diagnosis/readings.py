@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Any
 
-import keras
 import numpy as np
 from keras import layers, tree
 
@@ -18,10 +17,6 @@ from keras_vanish.diagnosis.standing import output_heads
 from keras_vanish.layers import DeepStack
 
 NORMS = (layers.BatchNormalization, layers.GroupNormalization, layers.LayerNormalization)
-
-
-def output_names(model: keras.Model) -> list[str]:
-    return list(getattr(model, "output_names", None) or [])
 
 
 def heads(probe: Probe, look: Look) -> list[Head]:

@@ -60,7 +60,7 @@ def measure(model: keras.Model, loss: Any, draw: Callable, weights: list[tuple])
 
 def output_heads(model: keras.Model, loss: Any, outputs: Any, data: tuple) -> list[heads.Head]:
     """Pair each output with its loss, targets and sample weights. Any of them may be None."""
-    names, flat = list(getattr(model, "output_names", None) or []), tree.flatten(outputs)
+    names, flat = _metrics.output_names(model), tree.flatten(outputs)
     losses, targets, weights = (
         _metrics.per_output(values, outputs, names) or [None] * len(flat)
         for values in (keras_internals.given_loss(loss), *data[1:])
@@ -92,12 +92,12 @@ def _measure(model: keras.Model, loss: Any, sample: _data.Sample, weights: list[
             own.append(loss_with({}))
             penalties.append(sum(float(ops.sum(value)) for value in model.losses))
             with_constant.append(_losses(loss_with, constants))
-            with_targets.append(_losses(loss_with, [head.perfect() for head in here]))
+            targets = [head.perfect() for head in here]
+            with_targets.append(_losses(loss_with, targets))
         if end >= affordable_rows(outputs):
             break
     now, constant = float(np.mean(own)), _lowest(with_constant)
-    knows_targets = all(head.perfect() for head in here)
-    perfect = _lowest(with_targets) if knows_targets else float(np.mean(penalties))
+    perfect = _lowest(with_targets) if all(targets) else float(np.mean(penalties))
     if math.isclose(constant, perfect, rel_tol=_NO_ROOM):
         why = "on the rows seen, its loss is the same for a constant and for a perfect prediction"
         return Measured(Standing(obstacle=why), found)
@@ -111,9 +111,8 @@ def affordable_rows(outputs: Any) -> int:
 
 
 def _batches(model: keras.Model, sample: _data.Sample) -> Iterator[tuple[int, tuple]]:
-    fixed = next((tensor.shape[0] for tensor in getattr(model, "inputs", None) or []), None)
     joined = min(_JOINED_ROWS, _JOINED_VALUES // max(sample.width, 1), sample.rows)
-    size = fixed or max(sample.batch_size, joined)
+    size = _data.fixed_batch_size(model) or max(sample.batch_size, joined)
     for start in range(0, sample.rows - size + 1, size)[:_MAX_BATCHES]:
         yield start + size, sample.take(slice(start, start + size))
 

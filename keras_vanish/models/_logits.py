@@ -37,7 +37,7 @@ def check_loss(head: keras.Layer, training: bool) -> None:
     outputs = getattr(model, "outputs", None)
     if not (applies_loss and outputs and _is_checked.get()):
         return
-    names = list(getattr(model, "output_names", None) or [])
+    names = _metrics.output_names(model)
     losses = _metrics.per_output(model.loss, keras_internals.output_structure(model), names)
     for output, loss in zip(outputs, losses or []):
         if _needs_probabilities(loss) and _last_layer(output) is head:

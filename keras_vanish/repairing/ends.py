@@ -8,7 +8,7 @@ from keras import layers, tree
 
 from keras_vanish import _cloning
 from keras_vanish._backend import keras_internals
-from keras_vanish._metrics import per_output
+from keras_vanish._metrics import output_names, per_output
 from keras_vanish.diagnosis import readings, scale_rules
 from keras_vanish.diagnosis.examination import Examination
 from keras_vanish.diagnosis.heads import Head, HeadFix
@@ -104,7 +104,7 @@ def _set_activation(
 
 def _take_output_name(edit: Edit, exam: Examination, head: Head, default: str) -> str:
     """Targets and losses may be keyed by an output's name, so a new last layer takes it over."""
-    names = readings.output_names(exam.model)
+    names = output_names(exam.model)
     for layer in exam.model.layers if names and _cloning.is_rebuildable(exam.model) else []:
         if layer.name == names[head.index] and not isinstance(layer, keras.Model):
             edit.configs.setdefault(id(layer), {})["name"] = unique_name(exam, f"{layer.name}_raw")
@@ -114,7 +114,7 @@ def _take_output_name(edit: Edit, exam: Examination, head: Head, default: str) -
 
 def _recompile(edit: Edit, exam: Examination, argument: str, new: dict[int, Any]) -> None:
     """Replace some outputs' losses, or multiply their loss weights."""
-    outputs, names = exam.look.outputs, readings.output_names(exam.model)
+    outputs, names = exam.look.outputs, output_names(exam.model)
     arguments = keras_internals.compile_arguments(exam.model)
     losses = per_output(arguments["loss"], outputs, names) or []
     weights = [
