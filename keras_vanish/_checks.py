@@ -9,12 +9,16 @@ import keras
 import numpy as np
 
 
+class Refusal(ValueError):
+    """An error in what the user asked for, as opposed to one in our own work."""
+
+
 def refusal(name: str, rule: str, value: Any, remedy: str) -> ValueError:
     """Return the error for an argument that breaks a rule."""
     shown = repr(value)
     if len(shown) > 200:
         shown = shown[:200] + "..."
-    return ValueError(f"`{name}` must be {rule}. Received: {name}={shown}. {remedy}")
+    return Refusal(f"`{name}` must be {rule}. Received: {name}={shown}. {remedy}")
 
 
 def integer(name: str, value: Any, example: int, low: int = 1, high: float = math.inf) -> int:

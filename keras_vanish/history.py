@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -88,6 +88,18 @@ class EpochRecord:
     saturated: np.ndarray | float = math.nan
     output_spread: np.ndarray | float = math.nan
 
+    def with_columns(self, names: list[str], wanted: list[str]) -> "EpochRecord":
+        return replace(self, **{key: by_name(v, names, wanted) for key, v in vars(self).items()})
+
+
+def by_name(values: Any, names: list[str], wanted: list[str], absent: float = math.nan) -> Any:
+    """Reorder the columns of an array, which have these `names`. A scalar stays as it is."""
+    if names == wanted or not np.ndim(values):
+        return values
+    columns = {name: column for column, name in enumerate(names)}
+    padded = np.concatenate([values, np.full((*values.shape[:-1], 1), absent)], axis=-1)
+    return padded[..., [columns.get(name, -1) for name in wanted]]
+
 
 @dataclass(repr=False)
 class GradientHistory:
@@ -110,6 +122,13 @@ class GradientHistory:
 
     def __repr__(self) -> str:
         return f"<GradientHistory of {len(self.records)} epochs and {len(self.layers)} layers>"
+
+    def for_layers(self, layers: list[str]) -> "GradientHistory":
+        """Return a history with these columns. That of a layer it lacks is NaN."""
+        records = [record.with_columns(self.layers, layers) for record in self.records]
+        return GradientHistory(
+            layers, by_name(self.sizes, self.layers, layers, 0), records, self.events
+        )
 
     def _stack(self, rows: list[np.ndarray]) -> np.ndarray:
         return np.vstack([np.zeros((0, len(self.layers))), *rows])

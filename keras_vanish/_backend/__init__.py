@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import keras
 
-from keras_vanish._backend import keras_internals
+from keras_vanish._backend import keras_internals, keras_version
 from keras_vanish._backend.patching import intercepted, replaced
 from keras_vanish._backend.updates import Update
 
@@ -30,10 +30,13 @@ COUNTER_DTYPE = "int64" if keras.backend.backend() == "tensorflow" else "int32"
 TRACES = keras.backend.backend() != "torch"
 
 Cell = _active.Cell
+Savepoint = _active.Savepoint
 Transaction = _active.Transaction
 add_noise = _active.add_noise
 apply_layers = _active.apply_layers
+batches_in = _active.batches_in
 bound_modules = _active.bound_modules
+buffers = _active.buffers
 compiled = _active.compiled
 compiled_loops = _active.compiled_loops
 compiled_once = _active.compiled_once
@@ -50,15 +53,17 @@ one_device = _active.one_device
 outside_graphs = _active.outside_graphs
 preserved_buffers = _active.preserved_buffers
 preserved_generator = _active.preserved_generator
+replay = _active.replay
 replica_mean = _active.replica_mean
 scope_of = _active.scope_of
 shared_key = _active.shared_key
 stateless_update = _active.stateless_update
 take_rows = _active.take_rows
+tapped = _active.tapped
 trace_context = _active.trace_context
+undoing_is_slow = _active.undoing_is_slow
 value_and_grad = _active.value_and_grad
 watch_global_randomness = _active.watch_global_randomness
-with_tap = _active.with_tap
 worker_mean = _active.worker_mean
 
-__all__ = ["Update", "intercepted", "keras_internals", "replaced"]
+__all__ = ["Update", "intercepted", "keras_internals", "keras_version", "replaced"]

@@ -114,19 +114,57 @@ def make_train_function(model: keras.Model, step: Callable, cells: Callable) -> 
     return train_function
 
 
-def with_tap(model: keras.Model, arguments: tuple, keep: Callable) -> tuple:
-    """Return arguments for `train_function` that also hand a batch of that call to `keep`."""
+def tapped(model: keras.Model, arguments: tuple) -> tuple[tuple, list]:
+    """Return arguments for `train_function`, and a list that holds its data after the call."""
     state, iterator = arguments
-    is_stacked = model.steps_per_execution > 1 and _stacks_batches()
+    data: list = []
 
     def tap(item: Any) -> Any:
-        batch = jax.tree.map(_local_part, item)
-        if is_stacked:
-            batch = batch[0] if isinstance(item, list) else jax.tree.map(lambda a: a[0], batch)
-        keep(batch)
+        data.append(item)
         return item
 
-    return state, map(tap, iterator)
+    return (state, map(tap, iterator)), data
+
+
+def batches_in(model: keras.Model, data: list) -> list:
+    """Return this worker's part of each batch in the data of one call."""
+    data = jax.tree.map(_local_part, data)
+    if model.steps_per_execution == 1 or not _stacks_batches():
+        return data
+    if isinstance(group := data[0], list):
+        return list(group)
+    leaves, structure = jax.tree.flatten(jax.device_get(group))
+    return [jax.tree.unflatten(structure, parts) for parts in zip(*leaves)]
+
+
+def replay(model: keras.Model, train_function: Callable, calls: list[list]) -> Any:
+    """Outside `fit`'s own loop, train on the data of earlier calls. Return the last logs."""
+    groups = (model.trainable_variables, model.non_trainable_variables)
+    variables = (*groups, model.optimizer.variables, model.metrics_variables)
+    state = tuple([variable.value for variable in group] for group in variables)
+    try:
+        for data in calls:
+            logs, state = train_function(state, iter(data))
+    finally:
+        # Each call frees the arrays that it was given.
+        for group, values in zip(variables, state):
+            for variable, value in zip(group, values):
+                variable.assign(value)
+    return logs
+
+
+def buffers(model: keras.Model) -> list:
+    """Return state that Keras does not know of, as objects with `value` and `assign`."""
+    return []
+
+
+def undoing_is_slow(model: keras.Model) -> bool:
+    """Say whether a `Journal` is the cheaper way to guard this model's steps."""
+    return False
+
+
+# Copies variables and puts them back. Only a backend on which undoing is slow has one.
+Savepoint: Any = None
 
 
 def _stacks_batches() -> bool:
@@ -169,18 +207,20 @@ class Transaction:
     Attributes:
         can_hold_back: Whether `Update.only_if` works, which is cheaper than undoing an update.
         is_watching: Set it to False around assignments that need no undoing.
+
+    Args:
+        on_assignment: Is called with variables that the step changes, other than by an update.
     """
 
-    def __init__(self, model: keras.Model, arguments: tuple) -> None:
+    def __init__(self, model: keras.Model, arguments: tuple, on_assignment: Callable) -> None:
         self.can_hold_back = not keras_internals.has_own(model, "train_step")
         self.is_watching = True
-        self._model, self._arguments = model, arguments
+        self._model, self._arguments, self._on_assignment = model, arguments, on_assignment
         self._state, self._updated = arguments[0], ()
 
     def run(self, step: Callable) -> Any:
         if not self.can_hold_back:
-            logs, self._state = step(*self._arguments)
-            return logs, self._state
+            return self._call(step), self._state
         # Keras's step shows its loss only after the update, so the update is put off until then.
         optimizer = self._model.optimizer
         put_off: list[list] = []
@@ -190,17 +230,26 @@ class Transaction:
             return weights, state
 
         with intercepted(optimizer, "stateless_apply", later):
-            logs, self._state = step(*self._arguments)
+            logs = self._call(step)
         weights, slots = self._updated = optimizer.stateless_apply(*put_off)
         return logs, (weights, self._state[1], slots, self._state[3])
+
+    def _call(self, step: Callable) -> dict:
+        logs, self._state = step(*self._arguments)
+        for variable, _, _ in self._changed():
+            self._on_assignment(variable)
+        return logs
+
+    def _changed(self) -> list[tuple]:
+        found = zip(self._model.non_trainable_variables, self._arguments[0][1], self._state[1])
+        return [(variable, old, new) for variable, old, new in found if new is not old]
 
     def keep(self, variables: list) -> None:
         """Name variables that the step is about to change behind Keras's back."""
 
     def changes(self, name: str) -> list[tuple[Any, Any]]:
         """Return the old and the new value of each non-trainable variable of this name."""
-        found = zip(self._model.non_trainable_variables, self._arguments[0][1], self._state[1])
-        return [(old, new) for v, old, new in found if v.name == name and new is not old]
+        return [(old, new) for variable, old, new in self._changed() if variable.name == name]
 
     def settle(self, result: Any, is_good: Any) -> Any:
         """Return what the step returned, and undo the step unless `is_good`."""

@@ -86,8 +86,8 @@ observed_updates = partial(stateful.observed_updates, _run_if)
 
 
 class Transaction(stateful.Transaction):
-    def __init__(self, model: keras.Model, arguments: tuple) -> None:
-        super().__init__(model, arguments)
+    def __init__(self, model: keras.Model, arguments: tuple, on_assignment: Callable) -> None:
+        super().__init__(model, arguments, on_assignment)
         # Replicas meet inside an update, which a conditional does not allow.
         self.can_hold_back &= model.distribute_strategy.num_replicas_in_sync == 1
         size = sum(math.prod(weight.shape) for weight in model.trainable_weights)
@@ -96,7 +96,7 @@ class Transaction(stateful.Transaction):
         self._outermost = nullcontext if tf.executing_eagerly() else trace_context().as_default
 
     def _storage(self, variable: Any) -> Any:
-        value = variable.value if isinstance(variable, keras.Variable) else variable
+        value = keras_internals.stored_value(variable)
         is_shared = isinstance(value, tf.distribute.DistributedValues)
         return value._get_on_device_or_primary() if is_shared else value
 
@@ -145,12 +145,50 @@ def make_train_function(model: keras.Model, step: Callable, cells: Callable) -> 
     return lambda iterator: twin([next(iterator)])
 
 
-def with_tap(model: keras.Model, arguments: tuple, keep: Callable) -> tuple:
-    batches = list(islice(arguments[0], model.steps_per_execution))
-    if not batches:
+def tapped(model: keras.Model, arguments: tuple) -> tuple[tuple, list]:
+    data = list(islice(arguments[0], model.steps_per_execution))
+    if not data:
         raise StopIteration  # As `train_function` does at the end of the data.
-    keep(model.distribute_strategy.experimental_local_results(batches[0])[0])
-    return (iter(batches),)
+    return (iter(data),), data
+
+
+def batches_in(model: keras.Model, data: list) -> list:
+    return [model.distribute_strategy.experimental_local_results(batch)[0] for batch in data]
+
+
+def replay(model: keras.Model, train_function: Callable, calls: list[list]) -> Any:
+    for data in calls:
+        logs = train_function(iter(data))
+    return logs
+
+
+def buffers(model: keras.Model) -> list:
+    return []
+
+
+def undoing_is_slow(model: keras.Model) -> bool:
+    is_graph = not (model.run_eagerly or model.jit_compile or tf.config.functions_run_eagerly())
+    is_single = model.steps_per_execution == model.distribute_strategy.num_replicas_in_sync == 1
+    return is_graph and is_single and on_cpu()
+
+
+class Savepoint:
+    def __init__(self, variables: list) -> None:
+        self._variables = [variable.value for variable in variables]
+        self._values: list = []
+
+    def save(self) -> None:
+        # A read shares the variable's memory until that is next written.
+        self._values = [
+            tf.raw_ops.ReadVariableOp(resource=v.handle, dtype=v.dtype) for v in self._variables
+        ]
+
+    def restore(self) -> None:
+        for variable, value in zip(self._variables, self._values):
+            variable.assign(value)
+
+    def drop(self) -> None:
+        self._values = []
 
 
 def group_norms(grads: list, groups: list[np.ndarray], count: int, scale: Any, dtype: str) -> Any:

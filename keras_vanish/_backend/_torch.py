@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -17,6 +17,7 @@ from keras_vanish._backend.patching import replaced
 compiled = compiled_loops = compiled_once = stateful.eager
 mask_dtype = stateful.mask_dtype
 one_device = outside_graphs = nullcontext
+Savepoint = None
 observed_updates = partial(stateful.observed_updates, lambda holds, act: act() if holds else None)
 stateless_update = torch.no_grad()(stateful.stateless_update)
 
@@ -85,13 +86,13 @@ class Cell:
 
 
 class Transaction(stateful.Transaction):
-    def __init__(self, model: keras.Model, arguments: tuple) -> None:
-        super().__init__(model, arguments)
+    def __init__(self, model: keras.Model, arguments: tuple, on_assignment: Callable) -> None:
+        super().__init__(model, arguments, on_assignment)
         # A torch module changes its statistics unseen.
         self.keep(_buffers(model))
 
     def _storage(self, variable: Any) -> Any:
-        return (variable.value if isinstance(variable, keras.Variable) else variable).detach()
+        return keras_internals.stored_value(variable).detach()
 
     def _copy(self, variable: Any) -> Any:
         return self._storage(variable).clone()
@@ -125,9 +126,37 @@ def make_train_function(model: keras.Model, step: Callable, cells: Callable) -> 
     return train_function
 
 
-def with_tap(model: keras.Model, arguments: tuple, keep: Callable) -> tuple:
-    keep(arguments[0][0])
-    return arguments
+def tapped(model: keras.Model, arguments: tuple) -> tuple[tuple, list]:
+    return arguments, arguments[0]
+
+
+def batches_in(model: keras.Model, data: list) -> list:
+    return data
+
+
+def replay(model: keras.Model, train_function: Callable, calls: list[list]) -> Any:
+    # Validation may have begun, which puts torch's own modules in inference mode.
+    was_training = model.training
+    model.train()
+    for data in calls:
+        logs = train_function(data)
+    model.train(was_training)
+    return logs
+
+
+class _Buffer(NamedTuple):
+    value: torch.Tensor
+
+    def assign(self, value: np.ndarray) -> None:
+        self.value.copy_(torch.as_tensor(value))
+
+
+def buffers(model: keras.Model) -> list:
+    return list(map(_Buffer, _buffers(model)))
+
+
+def undoing_is_slow(model: keras.Model) -> bool:
+    return False
 
 
 # Under `jit_compile=True`, torch would break its graph at every line of this and of `add_noise`.

@@ -1,10 +1,10 @@
-"""Every undocumented Keras name that we use. tests/test_keras_internals.py checks each one."""
+"""Every use of an undocumented Keras name. `keras_version` checks that they are there."""
 
 import copy
 import inspect
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import keras
@@ -13,6 +13,10 @@ from keras_vanish._backend.patching import intercepted, replaced
 
 # Read by `SwapEMAWeights`, which looks only one wrapper deep.
 EMA_ATTRIBUTES = ("_model_variables_moving_average",)
+_FIT_LOCALS = {
+    "callbacks", "epoch_iterator", "epochs", "initial_epoch", "validation_data", "validation_freq",
+    "x",
+}  # fmt: skip
 _TRAINING_STATE = (
     "_compile_config", "_compile_loss", "_compile_metrics", "_compiled_trainable_state",
     "_loss_tracker", "history", "optimizer", "predict_function", "test_function",
@@ -37,6 +41,20 @@ def changed_rate(optimizer: keras.Optimizer, change: Callable) -> AbstractContex
     """Pass the learning rate through `change`, whether a schedule or a callback has set it."""
     # Under a strategy, other threads read it too.
     return intercepted(optimizer, "_get_current_learning_rate", lambda get: change(get()), True)
+
+
+def checking_every_row(scaler: keras.Optimizer) -> AbstractContextManager:
+    """Keras makes a sparse gradient dense by overwriting, which can hide a row's infinity."""
+
+    def check_finite(method: Callable, grads: list) -> Any:
+        return method([g.values if hasattr(g, "dense_shape") else g for g in grads])
+
+    return intercepted(scaler, "check_finite", check_finite, any_thread=True)
+
+
+def stored_value(variable: Any) -> Any:
+    """Inside a mixed-precision layer, `variable.value` is a 16-bit copy and not the storage."""
+    return variable._value if isinstance(variable, keras.Variable) else variable
 
 
 def rate_variable(optimizer: keras.Optimizer) -> Any:
@@ -97,8 +115,13 @@ def constrained(variable: keras.Variable, constraint: Callable) -> AbstractConte
     return intercepted(variable, "_constraint", constraint, any_thread=True)
 
 
-def unpenalised(variable: keras.Variable) -> AbstractContextManager:
-    return replaced(variable, "_regularizer", None)
+@contextmanager
+def unpenalised(variable: keras.Variable) -> Iterator[None]:
+    regularizer, variable.regularizer = variable.regularizer, None
+    try:
+        yield
+    finally:
+        variable.regularizer = regularizer
 
 
 def rename(variable: keras.Variable, path: str) -> None:
@@ -126,7 +149,7 @@ def is_stock(item: Any) -> bool:
 
 
 def sublayers(layer: keras.Layer) -> list[keras.Layer]:
-    return list(layer._layers)
+    return layer._flatten_layers(include_self=False, recursive=False)
 
 
 def all_layers(layer: keras.Layer) -> list[keras.Layer]:
@@ -137,11 +160,6 @@ def all_layers(layer: keras.Layer) -> list[keras.Layer]:
 def own_weights(layer: keras.Layer) -> list[keras.Variable]:
     """Return the weights that the layer holds itself, not through a sublayer."""
     return [*layer._trainable_variables, *layer._non_trainable_variables]
-
-
-def frozen_weights(layer: keras.Layer) -> list[keras.Variable]:
-    """Return the layer's own weights that could be trained but are not, and so never change."""
-    return [weight for weight in layer._trainable_variables if not weight.trainable]
 
 
 def built_shape(layer: keras.Layer) -> tuple:
@@ -194,7 +212,7 @@ def _untracked(value: Any) -> Any:
 
 
 def takes_training(layer: keras.Layer) -> bool:
-    return layer._call_has_training_arg
+    return "training" in inspect.signature(layer.call).parameters
 
 
 def compile_arguments(model: keras.Model) -> dict[str, Any]:
@@ -204,7 +222,7 @@ def compile_arguments(model: keras.Model) -> dict[str, Any]:
 
 def given_metrics(model: keras.Model) -> list:
     """Return the `metrics` and the `weighted_metrics` that `compile` was given."""
-    arguments = compile_arguments(model) if model.compiled else {}
+    arguments = compile_arguments(model) if hasattr(model, "_compile_config") else {}
     return [arguments.get("metrics"), arguments.get("weighted_metrics")]
 
 
@@ -238,8 +256,10 @@ def given_loss(loss: Any) -> Any:
 def compute_loss(model: keras.Model, loss: Any, batch: tuple, y_pred: Any) -> Any:
     """Call the model's `compute_loss`, whichever signature it has, on a `copy_of_loss`."""
     x, y, sample_weight = batch
+    takes_mode = "training" in inspect.signature(model.compute_loss).parameters
     with replaced(model, "_compile_loss", loss):
-        return model._compute_loss(x, y, y_pred, sample_weight=sample_weight, training=True)
+        mode = {"training": True} if takes_mode else {}
+        return model.compute_loss(x, y, y_pred, sample_weight, **mode)
 
 
 def is_functional(model: keras.Layer) -> bool:
@@ -247,11 +267,11 @@ def is_functional(model: keras.Layer) -> bool:
 
 
 def input_structure(model: keras.Model) -> Any:
-    return model._inputs_struct
+    return model.input
 
 
 def output_structure(model: keras.Model) -> Any:
-    return getattr(model, "_outputs_struct", model.outputs[0])
+    return model.output if is_functional(model) else model.outputs[0]
 
 
 def nodes(model: keras.Model) -> list[tuple[keras.Operation, tuple, dict, list]]:
@@ -275,7 +295,8 @@ def fit_locals(model: keras.Model | None) -> dict[str, Any]:
     Keras shows a callback neither its siblings nor the validation settings, and ours need both.
     The result is empty outside `fit`.
     """
-    return _locals_of(["fit"], model)
+    found = _locals_of(["fit"], model)
+    return found if found.keys() >= _FIT_LOCALS else {}
 
 
 def is_fitting_or_evaluating(model: keras.Model) -> bool:
@@ -290,22 +311,15 @@ def is_in_a_keras_loop() -> bool:
 
 def _locals_of(methods: list[str], model: keras.Model | None, unless: str = "") -> dict[str, Any]:
     """Return the locals of the innermost call of these methods. A call of `unless` hides them."""
-    codes = {inspect.unwrap(getattr(keras.Model, name)).__code__ for name in methods}
     frame = inspect.currentframe()
     while frame is not None and frame.f_code.co_name != unless:
-        if frame.f_code in codes and (model is None or frame.f_locals["self"] is model):
+        # By name and module, because other tools replace `keras.Model.fit` with their wrappers.
+        module = frame.f_globals.get("__name__", "")
+        is_keras = frame.f_code.co_name in methods and module.startswith("keras.src.backend.")
+        if is_keras and (model is None or frame.f_locals["self"] is model):
             return dict(frame.f_locals)
         frame = frame.f_back
     return {}
-
-
-def listens_to_batch_ends(callback: keras.callbacks.Callback) -> bool:
-    hooks = (callback.on_batch_end, callback.on_train_batch_end)
-    return not all(getattr(hook, "_is_default", False) for hook in hooks)
-
-
-def validates_after(model: keras.Model, epoch: int, validation_freq: Any) -> bool:
-    return model._should_eval(epoch, validation_freq)
 
 
 def validation_iterator(model: keras.Model) -> Any:
@@ -315,12 +329,13 @@ def validation_iterator(model: keras.Model) -> Any:
 
 def resumed_epoch(model: keras.Model) -> int | None:
     """Return the epoch at which `BackupAndRestore` has told `fit` to go on."""
-    return model._initial_epoch
+    return getattr(model, "_initial_epoch", None)
 
 
 def moving_averages(optimizer: keras.Optimizer) -> list[tuple[keras.Variable, keras.Variable]]:
     """Return each variable that an optimizer with `use_ema` trains, with its average."""
-    averages = vars(optimizer).get("_model_variables_moving_average", [])
+    if not (averages := vars(optimizer).get("_model_variables_moving_average")):
+        return []
     return [pair for pair in zip(optimizer._trainable_variables, averages) if pair[1] is not None]
 
 

@@ -30,15 +30,19 @@ def safe_scales(sums: Any) -> Any:
 def rescaled_norms(grads: list, groups: list[np.ndarray], count: int, dtype: str) -> Any:
     """Return the norm of each group, without using a type wider than `dtype`."""
 
+    def divisors(peaks: Any) -> Any:
+        # On a GPU a maximum may pass over NaN. Dividing keeps it, where `divide_no_nan` would not.
+        return ops.where(peaks > 0, peaks, ops.ones_like(peaks))
+
     def row_norms(block: Any, rows: int) -> Any:
         matrix = ops.reshape(ops.cast(block, dtype), (rows, -1))
-        peaks = ops.max(ops.abs(matrix), 1, keepdims=True, initial=0)
-        return peaks[:, 0] * ops.sqrt(ops.sum(ops.square(ops.divide_no_nan(matrix, peaks)), 1))
+        peaks = divisors(ops.max(ops.abs(matrix), 1, keepdims=True, initial=0))
+        return peaks[:, 0] * ops.sqrt(ops.sum(ops.square(matrix / peaks), 1))
 
     parts, order = sum_by_block(grads, groups, ops.stack, row_norms, 2**20)
     norms = ops.concatenate(parts)
-    peaks = ops.maximum(ops.segment_max(norms, order, count), 0)
-    squares = ops.square(ops.divide_no_nan(norms, ops.take(peaks, order)))
+    peaks = divisors(ops.segment_max(norms, order, count))
+    squares = ops.square(norms / ops.take(peaks, order))
     return peaks * ops.sqrt(ops.segment_sum(squares, order, count))
 
 

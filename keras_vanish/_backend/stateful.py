@@ -62,10 +62,10 @@ class Transaction:
     No list made beforehand would do: TensorFlow builds metrics, and some layers, in mid-step.
     """
 
-    def __init__(self, model: keras.Model, arguments: tuple) -> None:
+    def __init__(self, model: keras.Model, arguments: tuple, on_assignment: Callable) -> None:
         self.can_hold_back = not keras_internals.has_own(model, "train_step")
         self.is_watching = True
-        self._arguments = arguments
+        self._arguments, self._on_assignment = arguments, on_assignment
         self._old: dict[int, tuple[keras.Variable, Any]] = {}
 
     def run(self, step: Callable) -> Any:
@@ -74,6 +74,7 @@ class Transaction:
 
     def _before_assignment(self, variable: keras.Variable) -> None:
         if self.is_watching:
+            self._on_assignment(variable)
             self.keep([variable])
 
     def keep(self, variables: list) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from keras_vanish import _backend, _data
+from keras_vanish import _backend, _data, _hooks
 from keras_vanish._backend import keras_internals
 
 # Steps in one call. More gain nothing, and the batches of one call are held at once.
@@ -21,7 +21,8 @@ def reduce(model: keras.Model, x: Any, y: Any, epochs: int, options: dict[str, A
     arrays, size = _data.leaves((x, y)), options.get("batch_size") or 32
     rows, values = arrays[0].shape[0], sum(math.prod(array.shape[1:]) for array in arrays)
     batches = int(rows * (1 - (options.get("validation_split") or 0))) // size
-    is_watched = any(map(_sees_batches, keras.tree.flatten(options.get("callbacks") or [])))
+    callbacks = keras.tree.flatten(options.get("callbacks") or [])
+    is_watched = any(_hooks.has_any(callback, _hooks.OF_BATCHES) for callback in callbacks)
     is_new = model.train_function is None and model.steps_per_execution == 1
     if is_new and not (is_watched or model.run_eagerly) and _backend.gains_from_grouping(model):
         most = min(_MAX_GROUP, _MAX_GROUP_VALUES // (size * values), batches)
@@ -45,12 +46,3 @@ class _Lightener(keras.callbacks.Callback):
         if not self._has_validated:
             self._has_validated = True
             _backend.lighten(keras_internals.validation_iterator(self.model))
-
-
-def _sees_batches(callback: keras.callbacks.Callback) -> bool:
-    stock = keras.callbacks.Callback
-    hooks = [name for name in vars(stock) if name.startswith("on_") and "batch" in name]
-    return any(
-        getattr(getattr(callback, hook), "__func__", None) is not getattr(stock, hook)
-        for hook in hooks
-    )

@@ -74,8 +74,14 @@ def sample(
     batch_size: int | None = None,
     sample_weight: Any = None,
     shuffle: bool = True,
+    *,
+    enough: tuple[int, int] = (_MAX_DATASET_ROWS, _MAX_VALUES),
 ) -> Sample:
-    """Draw rows from all over an array, or the first batches of a dataset."""
+    """Draw rows from all over an array, or the first batches of a dataset.
+
+    Args:
+        enough: A dataset is read until it has given this many rows, or this many values.
+    """
     if batch_size is not None:
         batch_size = _checks.integer("batch_size", batch_size, 32)
     if not arrays.is_dataset(x):
@@ -83,7 +89,7 @@ def sample(
     for name, value in (("y", y), ("sample_weight", sample_weight)):
         if value is not None:
             raise _checks.refusal(name, "None when `x` is a dataset", value, "Yield it from `x`.")
-    data, own_size, read, is_partial = _join_batches(x)
+    data, own_size, read, is_partial = _join_batches(x, *enough)
     drawn = _draw(data, batch_size or own_size, is_ordered=True)
     batches = _length(x) if is_partial else read
     return replace(drawn, total=batches and batches * own_size, is_partial=is_partial)
@@ -151,7 +157,9 @@ def _batches(dataset: Any) -> Iterator:
     return (dataset[int(position)] for position in order)
 
 
-def _join_batches(dataset: Iterable) -> tuple[tuple, int, int, bool]:
+def _join_batches(
+    dataset: Iterable, max_rows: int, max_values: int
+) -> tuple[tuple, int, int, bool]:
     """Return the rows, the batch size, how many batches were read, and whether more are left."""
     batches, rows, values, is_full = [], 0, 0, False
     for batch in _batches(dataset):
@@ -161,7 +169,7 @@ def _join_batches(dataset: Iterable) -> tuple[tuple, int, int, bool]:
         batches.append(map_leaves(lambda a: arrays.read(arrays.indexable(a), slice(None)), parts))
         rows += len(leaves(batches[-1])[0])
         values += sum(array.size for array in leaves(batches[-1]))
-        is_full = rows >= _MAX_DATASET_ROWS or values >= _MAX_VALUES or len(batches) == _MAX_BATCHES
+        is_full = rows >= max_rows or values >= max_values or len(batches) == _MAX_BATCHES
         if is_full:
             break
     if not batches:

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from keras_vanish._data import Job
-from keras_vanish._evidence import Change, Evidence, Score, Trial
+from keras_vanish._evidence import Change, Evidence, Trial
 from keras_vanish._measure import survey
 from keras_vanish._measure.lab import Lab
 from keras_vanish._rules import judge, plan, verdict, weighing
@@ -81,6 +81,8 @@ def explained(study: Study, line: ProgressLine) -> Study:
         evidence = _with_experiment(evidence, lab, change, line)
     if [finding.kind for finding in judge.findings(evidence)[:1]] == ["learning_rate"]:
         evidence = _swept(evidence, lab, line)
+    if count := len(evidence.could_not_run):
+        notes += (f"{count} of the experiments could not be run on this model.",)
     return replace(study, evidence=evidence, notes=notes)
 
 
@@ -90,8 +92,7 @@ def _with_experiment(evidence: Evidence, lab: Lab, change: Change, line: Progres
         outcome = lab.run(change, plan.goal(evidence), tick).trial
     except Exception:  # Not every change suits every model: a wider layer may not fit its skip.
         logging.getLogger(__name__).debug("Could not try %s", change, exc_info=True)
-        nothing = Score(math.nan, 1)
-        outcome = Trial(0, nothing, nothing)
+        return replace(evidence, could_not_run=(*evidence.could_not_run, change))
     return replace(evidence, experiments=(*evidence.experiments, (change, outcome)))
 
 

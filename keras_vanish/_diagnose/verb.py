@@ -46,6 +46,7 @@ def diagnose(
         A `Report`. Its `ok` is true for a model that was shown to learn, with no finding.
     """
     _checks.model(model, compiled=True)
+    _backend.keras_version.require(model, "diagnose")
     with undisturbed("diagnose", verbose) as line:
         job = Job.of(
             model,

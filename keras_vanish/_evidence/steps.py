@@ -5,6 +5,9 @@ from typing import Any
 
 import numpy as np
 
+# The columns of `Steps.sizes`.
+SIZES = LOSS, GRADIENT, STATISTICS = range(3)
+
 
 @dataclass(frozen=True)
 class Steps:
@@ -15,15 +18,17 @@ class Steps:
         norms: The gradient's norm in each layer: NaN if none came, infinite if it was not finite.
         losses: The batch's own loss. NaN also where the step does not show it.
         rates: The learning rate of each optimizer, before any cap.
-        excess: Under a guard: the loss, the gradient, and the rise of a BatchNormalization's
-            variance, each over its limit. Without one it has no columns.
+        sizes: Under a guard, the sizes of the loss, of the gradient, and of the largest change to
+            a BatchNormalization's variance. Without one it has no columns.
+        skipped: Whether the guard undid the step.
     """
 
     places: np.ndarray
     norms: np.ndarray
     losses: np.ndarray
     rates: np.ndarray
-    excess: np.ndarray
+    sizes: np.ndarray
+    skipped: np.ndarray
 
     def __len__(self) -> int:
         return len(self.places)
@@ -31,12 +36,13 @@ class Steps:
     def __getitem__(self, rows: Any) -> "Steps":
         return Steps(*(array[rows] for array in vars(self).values()))
 
-    def followed_by(self, later: "Steps") -> "Steps":
-        return Steps(*map(np.concatenate, zip(vars(self).values(), vars(later).values())))
+    def followed_by(self, *later: "Steps") -> "Steps":
+        columns = zip(*(vars(steps).values() for steps in (self, *later)))
+        return Steps(*map(np.concatenate, columns))
 
     @property
-    def skipped(self) -> np.ndarray:
-        return ~np.asarray((self.excess <= 1).all(axis=1))
+    def numbers(self) -> np.ndarray:
+        return self.places[:, 0]
 
     @property
     def overflowed(self) -> np.ndarray:

@@ -62,6 +62,8 @@ class Evidence:
     autopsy: Autopsy | None = None
     trial: Trial | None = None
     experiments: tuple[tuple[Change, Trial], ...] = ()
+    # The experiments that raised an error, and so show nothing.
+    could_not_run: tuple[Change, ...] = ()
     reference: Score | None = None
 
     def layer(self, name: str | None) -> Layer | None:
@@ -69,6 +71,9 @@ class Evidence:
 
     def outcome(self, change: Change) -> Trial | None:
         return next((trial for tried, trial in self.experiments if tried == change), None)
+
+    def is_untried(self, change: Change) -> bool:
+        return self.outcome(change) is None and change not in self.could_not_run
 
     @property
     def starts_well(self) -> bool:

@@ -18,6 +18,8 @@ class FitCallback(keras.callbacks.Callback):
     async_safe = True
     # Whether `RunningFit.batches` must be filled.
     needs_batches = False
+    # Whether it has a hook inside the step, which rests on Keras's undocumented names.
+    runs_in_step = False
     # Whether it runs before the user's other callbacks.
     _goes_first = False
 
@@ -42,6 +44,9 @@ class FitCallback(keras.callbacks.Callback):
 
     def before_judging(self) -> None:
         """Act once an epoch's last step has been read, before the model is validated or saved."""
+
+    def on_compile(self) -> None:
+        """Act after a callback has given the model a new step, before that first runs."""
 
     def on_rollback(self) -> None:
         """Act after the guard has put back the weights of an earlier step."""
@@ -78,7 +83,7 @@ class FitCallback(keras.callbacks.Callback):
 class StepReader(FitCallback):
     """A callback that is handed the figures of every step. All in one fit share one `Recorder`."""
 
-    _goes_first = True
+    runs_in_step = _goes_first = True
     # Whether bad steps must be undone.
     guards = False
 
@@ -98,7 +103,10 @@ class StepReader(FitCallback):
             fit.recorder = next(fitting, None) or Recorder(fit.model, guards)
             fit.recorder.reset()
         self.hook = fit.recorder
-        fit.readers.append(self.read)
+        fit.readers.append(self)
+
+    def on_compile(self) -> None:
+        self.hook = self._recorder
 
     def read(self, steps: Steps) -> None:
         """Take the steps since the last reading."""

@@ -7,12 +7,13 @@ wrapped by the hooks. So nothing needs undoing after an exception.
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import keras
 
 from keras_vanish import _backend, _optimizers
-from keras_vanish._fit.batches import Batches
+from keras_vanish._fit.journal import Journal
 
 
 class StepHook:
@@ -25,8 +26,8 @@ class StepHook:
             vars(model)["train_function"] = model.train_function.original
         self.model, self.optimizers = model, _optimizers.held_by(model)
         self._traced_for = _trace_key(model)
-        # The first hook of a step holds the twin, and the hooks that it was made for.
-        self.twin: tuple[list[StepHook], Callable] | None = None
+        # The first hook of a step holds its twins, by the hooks that each was made for.
+        self.twins: dict[tuple, Callable] = {}
 
     def serves(self, model: keras.Model) -> bool:
         """Say whether a new fit can use this hook, and so needs no new trace."""
@@ -60,7 +61,9 @@ class Detour:
         self.model, self.original = model, model.train_function
         self.history = vars(model).get("history")
         self.hooks: list[StepHook] = []
-        self.taps: list[Batches] = []
+        # Each is handed the data of the call.
+        self.taps: list[Callable[[list], None]] = []
+        self.journal: tuple[Journal, StepHook] | None = None
 
     @classmethod
     def into(cls, model: keras.Model) -> "Detour":
@@ -74,14 +77,27 @@ class Detour:
         # Each `fit` makes a new History, so another one means that ours was interrupted.
         if vars(self.model).get("history") is not self.history:
             return self.original(*arguments)
-        for batches in self.taps:
-            arguments = _backend.with_tap(self.model, arguments, batches.keep)
-        if not self.hooks:
-            return self.original(*arguments)
-        first, *others = self.hooks
-        if first.twin is None or first.twin[0] != others:
-            first.twin = (others, _make_twin(self.model, self.hooks))
-        return first.twin[1](*arguments)
+        if not self.taps:
+            return self._step(arguments)
+        arguments, data = _backend.tapped(self.model, arguments)
+        result = self._step(arguments)
+        for tap in self.taps:
+            tap(data)
+        return result
+
+    def _step(self, arguments: tuple) -> Any:
+        if self.journal:
+            journal, quick = self.journal
+            return journal.run(twin([quick]), partial(twin, self.hooks), arguments)
+        return (twin(self.hooks) if self.hooks else self.original)(*arguments)
+
+
+def twin(hooks: list[StepHook]) -> Callable:
+    """Return the `train_function` with these hooks inside its step, the first one innermost."""
+    first, others = hooks[0], tuple(hooks[1:])
+    if others not in first.twins:
+        first.twins = {others: _make_twin(first.model, hooks)}
+    return first.twins[others]
 
 
 def _hooked(hook: StepHook, step: Callable) -> Callable:

@@ -1,4 +1,4 @@
-"""Inside the step: undo a batch that is not finite or far out of line, and cap the rate."""
+"""Inside the step: say whether it may stand, and cap the rate."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -21,57 +21,37 @@ class Gate:
     """The cells that a guarded step reads and writes.
 
     Attributes:
-        peaks: The largest usual value of each signal. Infinite before the first good step, and
-            NaN to skip every step.
+        limits: A step stands if each of its `sizes` is within its limit. An infinite limit lets
+            NaN pass too.
         caps: The highest learning rate that each of `members` may use.
     """
 
     def __init__(self, members: list[keras.Optimizer]) -> None:
-        self.peaks = _backend.Cell(outliers.UNSET)
+        self.limits = _backend.Cell(outliers.FINITE)
         self.caps = _backend.Cell(np.full(len(members), np.inf, "float32"))
-        self._first_values: list[tuple[keras.Variable, np.ndarray]] = []
         self._members = members
         self._last_logs = _backend.Cell(np.zeros(_MOST_LOGS, "float32"))
-        self.cells = [self.peaks, self.caps, self._last_logs]
+        self.cells = [self.limits, self.caps, self._last_logs]
 
     def reset(self) -> None:
-        self.peaks.set(outliers.UNSET)
+        self.limits.set(outliers.FINITE)
         self.caps.set(np.full(len(self._members), np.inf, "float32"))
         self._last_logs.set(np.zeros(_MOST_LOGS, "float32"))
 
-    def take_first_values(self) -> list[tuple[keras.Variable, np.ndarray]]:
-        """Return, once, the variables as they were when an optimizer was built in mid-step."""
-        found, self._first_values = self._first_values, []
-        return found
-
     @contextmanager
-    def capped(self, optimizer: keras.Optimizer) -> Iterator[None]:
+    def around(self, optimizer: keras.Optimizer) -> Iterator[None]:
+        """Cap the rate of one update, and see that loss scaling notices every overflow."""
         with ExitStack() as stack:
             for member in _optimizers.members(optimizer):
                 cap = self.caps.value[self._members.index(member)]
                 stack.enter_context(keras_internals.changed_rate(member, partial(_at_most, cap)))
+            if _optimizers.scales_loss(optimizer):
+                stack.enter_context(keras_internals.checking_every_row(optimizer))
             yield
 
-    def build(self, model: keras.Model, update: _backend.Update) -> None:
-        """Build an optimizer as its first update would, and note where training starts from."""
-        optimizer = update.optimizer
-        if not optimizer.built:
-            with keras.name_scope(optimizer.name, caller=optimizer):
-                optimizer.build(update.variables)
-            optimizer.built = True
-            with _backend.outside_graphs():
-                made = [*model.variables, *_optimizers.state(optimizer)]
-                self._first_values += [(variable, np.array(variable.numpy())) for variable in made]
-
-    def judge(self, signals: Any) -> tuple[Any, Any]:
-        """Return whether the step may stand, and each signal over its limit."""
-        signals, peaks = _backend.replica_mean(signals), self.peaks.value + 0
-        excess = signals / (outliers.WILD * peaks)
-        is_good = ops.all(excess <= 1)
-        usual = ops.maximum(signals, ops.convert_to_tensor(outliers.FLOORS))
-        followed = ops.minimum(ops.maximum(usual, outliers.FADING * peaks), outliers.RISING * peaks)
-        self.peaks.write(ops.where(is_good, ops.where(peaks < np.inf, followed, usual), peaks))
-        return is_good, excess
+    def passes(self, sizes: Any) -> Any:
+        limits = self.limits.value + 0
+        return ops.all((sizes <= limits) | (limits == np.inf))
 
     def steady(self, logs: dict, is_good: Any) -> dict:
         """Give a skipped step the logs of the step before, so that no callback sees its NaN."""
@@ -89,29 +69,26 @@ class Gate:
         }
 
 
-def signals(loss: Any, norms: Any, variances: list, weights: Any, loss_scale: Any) -> Any:
-    """Return the sizes of the loss, the gradient, and the largest rise of a moving variance.
+def sizes(loss: Any, norms: Any, variances: list, loss_scale: Any) -> Any:
+    """Return a step's row of `Steps.sizes`, as the mean over all replicas.
 
     Args:
-        variances: The old and the new value of each.
-        weights: The batch's sample weights, if any.
+        norms: Of each layer's gradient. Negative for a layer that got none.
+        variances: The old and the new value of each moving variance.
         loss_scale: The present factor of dynamic loss scaling, if any.
     """
-    gradient = ops.cast(ops.sqrt(ops.sum(ops.square(norms))), "float32")
+    reached = ops.where(norms < 0, 0 * norms, norms)
+    gradient = ops.cast(ops.sqrt(ops.sum(ops.square(reached))), "float32")
     if loss_scale is not None:
         # An overflow is the loss scaler's to handle, for as long as it has a scale left to lower.
         gradient = ops.where(ops.isfinite(gradient) | (loss_scale <= 1), gradient, 0.0)
-    loss, rise = ops.abs(loss), ops.zeros((), "float32")
-    if given := [w for w in keras.tree.flatten(weights) if w is not None]:
-        # A batch with a row of a rare and heavily weighted class is meant to count for much.
-        heft = ops.maximum(sum(ops.mean(ops.cast(w, "float32")) for w in given), 1.0)
-        loss, gradient = loss / heft, gradient / heft
+    change = ops.zeros((), "float32")
     if variances:
         old, new = (ops.concatenate([ops.ravel(v) for v in side]) for side in zip(*variances))
-        rises = ops.cast(new - old, "float32")
+        changes = ops.abs(ops.cast(new - old, "float32"))
         # Zero times a NaN is NaN, which a maximum may pass over.
-        rise = ops.max(rises) + 0 * ops.sum(rises)
-    return ops.stop_gradient(ops.stack([loss, gradient, rise]))
+        change = ops.max(changes) + 0 * ops.sum(changes)
+    return _backend.replica_mean(ops.stop_gradient(ops.stack([ops.abs(loss), gradient, change])))
 
 
 def _at_most(cap: Any, rate: Any) -> Any:

@@ -16,10 +16,11 @@ from keras import ops
 from keras_vanish import _backend, _optimizers
 from keras_vanish._backend import keras_internals
 from keras_vanish._evidence import Steps
-from keras_vanish._fit import gate
+from keras_vanish._evidence.steps import SIZES
+from keras_vanish._fit import gate, journal
+from keras_vanish._fit.changing import ChangingVariables
 from keras_vanish._fit.detour import StepHook
 from keras_vanish._graph.structure import LayerTable
-from keras_vanish._rules import outliers
 
 # Marks a layer without a gradient, and an optimizer that made no update.
 _ABSENT = -1.0
@@ -28,7 +29,10 @@ _STEPS_WATCHED, _STEPS_GUARDED = 256, 64
 
 
 class Ring:
-    """The rows since the last reading: each layer's norm, each rate, the loss, and any excess."""
+    """The rows since the last reading: each layer's norm, each rate, and the loss.
+
+    Under a guard the step's sizes follow, and whether it stands.
+    """
 
     def __init__(self, model: keras.Model, capacity: int, is_guarded: bool) -> None:
         self.table = LayerTable(model)
@@ -41,7 +45,7 @@ class Ring:
         self.dtype = "float64" if is_double else "float32"
         self.gate = gate.Gate(self.members) if is_guarded else None
         self.nothing = np.full(len(self.table.names) + len(self.members), _ABSENT, self.dtype)
-        self._shape = (capacity, len(self.nothing) + 1 + is_guarded * len(outliers.FLOORS))
+        self._shape = (capacity, len(self.nothing) + 1 + is_guarded * (len(SIZES) + 1))
         self._rows = _backend.Cell(np.zeros(self._shape, self.dtype))
         self._count = _backend.Cell(np.zeros((), _backend.COUNTER_DTYPE))
         self._read = 0
@@ -99,7 +103,9 @@ class Ring:
         seen[seen == _ABSENT] = np.nan
         places = np.arange(len(rows))[:, None] * (1, 0, 1) + place
         norms = seen[:, :layers] / self.table.update_scales
-        return Steps(places, norms, rows[:, width], seen[:, layers:], rows[:, width + 1 :])
+        skipped = rows[:, -1] == 0 if self.gate else np.zeros(len(rows), bool)
+        sizes = rows[:, width + 1 : -1]
+        return Steps(places, norms, rows[:, width], seen[:, layers:], sizes, skipped)
 
 
 class Recorder(StepHook):
@@ -107,6 +113,7 @@ class Recorder(StepHook):
 
     Attributes:
         step: The number, within the whole run, of the next step to be read.
+        changing, journal: Only a guard uses them.
     """
 
     def __init__(self, model: keras.Model, is_guarded: bool) -> None:
@@ -115,21 +122,32 @@ class Recorder(StepHook):
         self.made: Ring | None = None
         self.step = self._batch = self._calls = 0
         between = _STEPS_GUARDED if is_guarded else _STEPS_WATCHED
-        self._calls_per_reading = max(between // model.steps_per_execution, 1)
+        self.calls_per_reading = max(between // model.steps_per_execution, 1)
         self.trackers = keras_internals.loss_trackers(model)
+        self.changing = ChangingVariables(model)
+        self.journal = journal.Journal(model, self._step_state)
+        self.without_undoing = _WithoutUndoing(self)
+
+    def _step_state(self) -> list:
+        return [*self.changing.variables(), *self.model.metrics_variables, *self.cells()]
 
     @property
     def ring(self) -> Ring:
         # On TensorFlow a model may have no weights until its first step is traced.
-        capacity = self._calls_per_reading * self.model.steps_per_execution
+        capacity = self.calls_per_reading * self.model.steps_per_execution
         self.made = self.made or Ring(self.model, capacity, self.is_guarded)
         return self.made
+
+    @property
+    def gate(self) -> gate.Gate:
+        assert self.ring.gate
+        return self.ring.gate
 
     def cells(self) -> list[_backend.Cell]:
         return self.ring.cells
 
     def run(self, step: Callable, *arguments: Any) -> Any:
-        return _Step(self, arguments).run(step)
+        return _Step(self, arguments, undoes=self.is_guarded).run(step)
 
     def reset(self) -> None:
         self.step = self._batch = self._calls = 0
@@ -141,12 +159,17 @@ class Recorder(StepHook):
         self.step = max(self.step, step)
         return self.step
 
+    def go_on_from(self, earlier: "Recorder") -> None:
+        """Take over in mid-fit, once all of the earlier one's steps have been read."""
+        self.step, self._batch = earlier.step, earlier._batch
+
     def begin_epoch(self) -> None:
         self._batch = 0
+        self.journal.clear()
 
     @property
     def is_full(self) -> bool:
-        return self._calls >= self._calls_per_reading
+        return self._calls >= self.calls_per_reading
 
     def begin_call(self, batch: int) -> int:
         """Count a call of the step function, and return the number of its first step."""
@@ -156,6 +179,7 @@ class Recorder(StepHook):
     def read(self, epoch: int) -> Steps | None:
         """Return the steps since the last reading, if there were any."""
         calls, self._calls = self._calls, 0
+        self.journal.clear()
         if not (calls and self.made):
             return None
         steps = self.made.read((self.step, epoch, self._batch))
@@ -163,30 +187,48 @@ class Recorder(StepHook):
         return steps if len(steps) else None
 
 
+class _WithoutUndoing(StepHook):
+    """Fills the same ring, and leaves the undoing of a bad step to the `Journal`."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__(recorder.model)
+        self._recorder = recorder
+
+    def cells(self) -> list[_backend.Cell]:
+        return self._recorder.cells()
+
+    def run(self, step: Callable, *arguments: Any) -> Any:
+        logs = _Step(self._recorder, arguments, undoes=False).run(step)
+        self._recorder.journal.note_traced()
+        return logs
+
+
 class _Step:
     """What one replica sees in one call of `train_step`."""
 
-    def __init__(self, recorder: Recorder, arguments: tuple) -> None:
-        self._recorder, self._arguments, model = recorder, arguments, recorder.model
-        self._is_stock = not keras_internals.has_own(model, "train_step")
-        self._undoable = _backend.Transaction(model, arguments) if recorder.is_guarded else None
+    def __init__(self, recorder: Recorder, arguments: tuple, undoes: bool) -> None:
+        self._recorder, self._arguments, self._undoes = recorder, arguments, undoes
+        self._transaction = None
+        if recorder.is_guarded:
+            note = recorder.changing.note_assignment
+            self._transaction = _backend.Transaction(recorder.model, arguments, note)
         self._context = _backend.trace_context()
         self._losses: dict[str, Any] = {}
         self._seen = self._loss_scale = None
         self._verdict: tuple[Any, Any] | None = None
 
     def run(self, step: Callable) -> Any:
-        undoable, model = self._undoable, self._recorder.model
-        if undoable and _backend.TRACES and not self._is_stock:
+        transaction, model = self._transaction, self._recorder.model
+        if transaction and _backend.TRACES and keras_internals.has_own(model, "train_step"):
             # A `tf.function` of the user's may be traced already, and so assign unseen. There, a
             # copy costs nothing until its variable is written.
             slots = (v for optimizer in self._recorder.optimizers for v in optimizer.variables)
-            undoable.keep([*model.variables, *model.metrics_variables, *slots])
+            transaction.keep([*model.variables, *model.metrics_variables, *slots])
         with self._recorder.observing(self._around), ExitStack() as stack:
             for tracker in self._recorder.trackers:
                 note = partial(self._note_loss, tracker.name)
                 stack.enter_context(_backend.intercepted(tracker, "update_state", note))
-            result = undoable.run(step) if undoable else step(*self._arguments)
+            result = transaction.run(step) if transaction else step(*self._arguments)
         # A stateless step returns its state as well.
         logs, *state = result if isinstance(result, tuple) else (result,)
         logs, ring = logs or {}, self._recorder.ring
@@ -195,14 +237,16 @@ class _Step:
             ring.pending.write(ops.convert_to_tensor(ring.nothing))
         seen = ops.convert_to_tensor(ring.nothing) if self._seen is None else self._seen
         loss = self._loss(logs)
-        if not (ring.gate and undoable):
+        if not (ring.gate and transaction):
             ring.push(seen, ops.full((1,), np.nan) if loss is None else loss[None])
             return result
         loss = ops.zeros((), "float32") if loss is None else loss
-        is_good, excess = self._verdict or self._judge(seen, loss)
-        ring.push(seen, _backend.replica_mean(loss)[None], excess)
+        is_good, sizes = self._verdict or self._judge(seen, loss)
+        ring.push(seen, _backend.replica_mean(loss)[None], sizes, is_good[None])
+        if not self._undoes:
+            return {**logs, journal.VERDICT: is_good}
         logs = ring.gate.steady(logs, is_good)
-        return undoable.settle((logs, *state) if state else logs, is_good)
+        return transaction.settle((logs, *state) if state else logs, is_good)
 
     def _note_loss(self, name: str, update: Callable, values: Any, *args: Any, **kw: Any) -> Any:
         # A tensor of an inner loop or gradient could not leave it.
@@ -219,9 +263,9 @@ class _Step:
 
     @contextmanager
     def _around(self, update: _backend.Update) -> Iterator[None]:
-        ring, undoable = self._recorder.ring, self._undoable
+        ring, transaction = self._recorder.ring, self._transaction
         if ring.gate:
-            ring.gate.build(self._recorder.model, update)
+            self._recorder.changing.build(update)
         seen, scale = ring.measure(update)
         if _optimizers.scales_loss(update.optimizer) and _backend.trace_context() == self._context:
             self._loss_scale = scale
@@ -231,23 +275,22 @@ class _Step:
             ring.pending.write(ops.where(ops.isnan(earlier) | (earlier > seen), earlier, seen))
         else:
             self._seen = seen
-        if not (ring.gate and undoable):
+        if not (ring.gate and transaction):
             yield
             return
-        if undoable.can_hold_back:
+        if self._undoes and transaction.can_hold_back:
             self._verdict = self._judge(seen, self._loss({}))
             update.only_if = self._verdict[0]
-        else:
-            undoable.keep([*update.variables, *update.optimizer.variables])
-        undoable.is_watching = False
-        with ring.gate.capped(update.optimizer):
+        elif self._undoes:
+            transaction.keep([*update.variables, *update.optimizer.variables])
+        transaction.is_watching = False
+        with ring.gate.around(update.optimizer):
             yield
-        undoable.is_watching = True
+        transaction.is_watching = True
 
     def _judge(self, seen: Any, loss: Any) -> tuple[Any, Any]:
         ring = self._recorder.ring
-        assert ring.gate and self._undoable
-        data = self._arguments[-1]
-        weights = keras.utils.unpack_x_y_sample_weight(data)[2] if self._is_stock else None
-        norms, variances = seen[: len(ring.table.names)], self._undoable.changes("moving_variance")
-        return ring.gate.judge(gate.signals(loss, norms, variances, weights, self._loss_scale))
+        assert ring.gate and self._transaction
+        variances = self._transaction.changes("moving_variance")
+        sizes = gate.sizes(loss, seen[: len(ring.table.names)], variances, self._loss_scale)
+        return ring.gate.passes(sizes), sizes

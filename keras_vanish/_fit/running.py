@@ -4,22 +4,23 @@ For one fit, a `RunningFit` is the only member of Keras's `CallbackList`, and pa
 to the user's callbacks. That is the one place where we come between Keras and a callback.
 """
 
+import math
 import signal
 import threading
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import keras
 from keras import callbacks as stock
 
-from keras_vanish import _backend, _data, _metrics
-from keras_vanish._backend import keras_internals
-from keras_vanish._evidence import Steps
+from keras_vanish import _backend, _checks, _data, _hooks, _metrics
+from keras_vanish._backend import keras_internals, keras_version
 from keras_vanish._fit.backup import Backup
-from keras_vanish._fit.batches import Batches
-from keras_vanish._fit.detour import Detour
+from keras_vanish._fit.batches import Batches, RecentCalls
+from keras_vanish._fit.detour import Detour, StepHook
 from keras_vanish._fit.recorder import Recorder
 from keras_vanish._fit.snapshot import Snapshot
 from keras_vanish._measure import standing
@@ -27,7 +28,12 @@ from keras_vanish._progress import Standing
 from keras_vanish.history import Event
 
 if TYPE_CHECKING:
-    from keras_vanish._fit.callback import FitCallback
+    from keras_vanish._fit.callback import FitCallback, StepReader
+
+_ONLY_READ_BETWEEN_STEPS = (
+    stock.BackupAndRestore, stock.ModelCheckpoint, stock.ProgbarLogger, stock.TensorBoard,
+    stock.TerminateOnNaN,
+)  # fmt: skip
 
 
 class RunningFit:
@@ -42,7 +48,8 @@ class RunningFit:
         is_training: False once the fit is known to be over.
         first_epoch: The epoch at which training began, once it has.
         batches: Some from the first epoch, without those that the guard skipped.
-        recent_batches: Filled in the same way for as long as the guard sets it.
+        recent: The latest calls of the step, if the guard has asked for them.
+        missing_names: The undocumented names that this Keras lacks.
         events: What the guard has done.
     """
 
@@ -50,9 +57,10 @@ class RunningFit:
         self.model, self.is_seen = model, bool(found)
         self.members: list[FitCallback] = []
         self.batches = Batches()
-        self.recent_batches: Batches | None = None
+        self.recent: RecentCalls | None = None
+        self.missing_names = keras_version.missing_names(model)
         self.recorder: Recorder | None = None
-        self.readers: list[Callable[[Steps], None]] = []
+        self.readers: list[StepReader] = []
         self.events: list[Event] = []
         self.first_epoch: int | None = None
         self.epochs = range(found.get("initial_epoch", 0), {**params, **found}.get("epochs", 0))
@@ -61,10 +69,9 @@ class RunningFit:
         self.validated: Callable[[int], bool] | None = None
         if found:
             frequency = [] if found["validation_data"] is None else found["validation_freq"]
-            self.validated = partial(
-                keras_internals.validates_after, model, validation_freq=frequency
-            )
-        self._loss = keras_internals.copy_of_loss(model)
+            self.validated = partial(_validates_after, frequency)
+        self._loss = None if self.missing_names else keras_internals.copy_of_loss(model)
+        self._train_function = model.train_function
         self._list = found.get("callbacks")
         self._listed: list = list(self._list.callbacks) if self._list else []
         # Those of ours that write `logs` or change weights come before anyone reads either.
@@ -74,12 +81,16 @@ class RunningFit:
         self._thresholds = {c: c.best for c in checkpoints if c.monitor_op is None}
         self.is_training = True
         self._epoch, self._is_interrupted = -1, False
+        self._failed: set[FitCallback] = set()
 
     @classmethod
     def join(cls, member: "FitCallback") -> "RunningFit":
         """Return the view of the fit that has just called `member.on_train_begin`."""
         found = keras_internals.fit_locals(member.model)
         fit = _installed(found) or cls(member.model, member.params or {}, found)
+        if fit.missing_names and member.runs_in_step:
+            fit._release()
+            raise keras_version.unsupported(type(member).__name__, fit.missing_names)
         fit.members.append(member)
         if found:
             fit._install()
@@ -95,10 +106,13 @@ class RunningFit:
     def _install(self) -> None:
         assert self._list
         self._list.callbacks = [self]
+        self._list.on_train_batch_end = self._end_batch
+
+    def _end_batch(self, *args: Any, **kwargs: Any) -> None:
         # Keras fetches each step's logs in a thread even if nobody wants them. Sparing it that
         # pays for much of what our hooks cost.
-        if not any(map(keras_internals.listens_to_batch_ends, self._listed)):
-            self._list.on_train_batch_end = lambda *args, **kwargs: None
+        if any(_hooks.has_any(callback, _hooks.AFTER_STEP) for callback in self._listed):
+            type(self._list).on_train_batch_end(self._list, *args, **kwargs)
 
     def siblings(self, kind: type) -> list:
         return [callback for callback in self._listed if isinstance(callback, kind)]
@@ -137,15 +151,40 @@ class RunningFit:
     def is_last_epoch(self) -> bool:
         return self._epoch + 1 == self.epochs.stop
 
+    def synced_model(self) -> keras.Model:
+        """On JAX the variables are empty in mid-epoch, until a callback's `model` is read."""
+        return self.members[0].model if self.is_training else self.model
+
     def measure(
-        self, snapshot: Snapshot | None = None, batches: Batches | None = None
+        self, snapshot: Snapshot | None = None, batches: list | None = None, training: bool = True
     ) -> standing.Measured:
         """Compare the model, or a snapshot of it, with a constant on batches that were kept."""
-        if not (kept := (batches and batches.kept) or self.batches.kept):
+        if self.missing_names:
+            why = f"Keras {keras.__version__} lacks {', '.join(self.missing_names)}"
+            return standing.Measured(Standing(obstacle=why), [])
+        if not (kept := batches or self.batches.kept):
             return standing.Measured(Standing(obstacle="no training batch was seen"), [])
-        weights = snapshot.weights if snapshot else []
-        draw = partial(_data.sample, self.model, iter(kept))
-        return standing.measure(self.model, self._loss, draw, weights)
+        model, weights = self.synced_model(), snapshot.weights if snapshot else []
+        draw = partial(_data.sample, model, iter(kept))
+        return standing.measure(model, self._loss, draw, weights, training=training)
+
+    @contextmanager
+    def contained(self, callback: Any, task: str) -> Iterator[None]:
+        """Turn an error of ours into a warning, which is given once. The fit is worth more."""
+        try:
+            yield
+        except Exception as error:
+            # A metric that never comes is the user's to hear of at once.
+            is_refused = isinstance(error, _checks.Refusal) and task.startswith("on_")
+            if callback not in self.members or is_refused or self.first_epoch is None:
+                raise
+            if callback not in self._failed:
+                self._failed.add(callback)
+                warnings.warn(
+                    f"{type(callback).__name__} failed in `{task}` ({error!r}). Training goes on, "
+                    "but this callback's results may be incomplete.",
+                    stacklevel=2,
+                )
 
     def forget_best_checkpoints(self) -> None:
         """Make each `ModelCheckpoint` replace what it has saved, whatever the next score."""
@@ -156,46 +195,92 @@ class RunningFit:
     def begin_epoch(self, epoch: int) -> None:
         self._epoch = epoch
         if self.first_epoch is None:
-            self.first_epoch = epoch
+            self.first_epoch, self._train_function = epoch, self.model.train_function
             for member in self.members:
                 member.start(epoch)
+            if self.recorder and self.recorder.is_guarded:
+                self.recorder.journal.is_open = self._suits_journal()
         if self.recorder:
             self.recorder.begin_epoch()
+
+    def _suits_journal(self) -> bool:
+        is_plain = len(self.hooks) == 1 and not keras_internals.has_own(self.model, "train_step")
+        return is_plain and self.is_seen and _backend.undoing_is_slow(self.model)
+
+    def _may_write_between_steps(self) -> bool:
+        """A journal would not repeat what such a callback does to the rate or the weights."""
+        return any(
+            _hooks.has_any(callback, _hooks.BEFORE_STEP + _hooks.AFTER_STEP)
+            for callback in self._listed
+            if callback not in self.members and type(callback) not in _ONLY_READ_BETWEEN_STEPS
+        )
+
+    @property
+    def hooks(self) -> list[StepHook]:
+        # The recorder comes first and so lies innermost, where it may put off an update.
+        every = dict.fromkeys([self.recorder, *(member.hook for member in self.members)])
+        return [hook for hook in every if hook]
 
     def read_steps(self) -> bool:
         """Hand any new steps to the readers, and say whether there were some."""
         if not (steps := self.recorder and self.recorder.read(self._epoch)):
             return False
-        if skipped := set(steps.places[steps.skipped, 0].tolist()):
-            for batches in filter(None, (self.batches, self.recent_batches)):
-                batches.discard(skipped)
-        for read in self.readers:
-            read(steps)
+        self.batches.discard(set(steps.numbers[steps.skipped].tolist()))
+        for reader in self.readers:
+            with self.contained(reader, "read"):
+                reader.read(steps)
         return True
 
     def end_epoch(self) -> None:
         """Read an epoch's last steps. It may be called again, and then does nothing."""
         if self.read_steps():
             for member in self.members:
-                member.before_judging()
+                with self.contained(member, "before_judging"):
+                    member.before_judging()
+
+    def _follow_compile(self) -> None:
+        """Move the hooks into the new step that a callback has made."""
+        # Whatever a reader would try out now would run on the wrong optimizer.
+        self.recent = None
+        self.read_steps()
+        self._train_function = self.model.train_function
+        self._loss = None if self.missing_names else keras_internals.copy_of_loss(self.model)
+        if earlier := self.recorder:
+            self.recorder = Recorder(self.model, earlier.is_guarded)
+            self.recorder.go_on_from(earlier)
+            self.recorder.journal.is_open = earlier.journal.is_open
+        for member in self.members:
+            with self.contained(member, "on_compile"):
+                member.on_compile()
+        if self.recorder and not self._suits_journal():
+            self.recorder.journal.close()
 
     def prepare_step(self, batch: int) -> None:
-        step = None
-        if recorder := self.recorder:
+        if self.model.train_function is not self._train_function and self.is_seen:
+            self._follow_compile()
+        step, recorder, taps = None, self.recorder, []
+        if recorder:
             if recorder.is_full:
                 self.read_steps()
             step = recorder.begin_call(batch)
-        # The recorder comes first and so lies innermost, where it may put off an update.
-        hooks = [
-            hook for hook in dict.fromkeys([recorder, *(m.hook for m in self.members)]) if hook
-        ]
         is_wanted = self._epoch == self.first_epoch and any(m.needs_batches for m in self.members)
-        wanted = (self.batches if is_wanted else None, self.recent_batches)
-        taps = [batches for batches in wanted if batches and batches.is_due(step)]
-        if hooks or taps:
+        if is_wanted and not self.missing_names and self.batches.is_due():
+            taps.append(partial(self._keep_batch, step))
+        is_last = batch + self.model.steps_per_execution >= (self.steps or math.inf)
+        if self.recent and self.recent.is_due(is_last and self.is_last_epoch):
+            taps.append(partial(self.recent.keep, step))
+        if (hooks := self.hooks) or taps:
             detour = Detour.into(self.model)
             detour.hooks += hooks
             detour.taps += taps
+            if recorder and recorder.journal.is_open:
+                if self._may_write_between_steps():
+                    recorder.journal.close()
+                else:
+                    detour.journal = recorder.journal, recorder.without_undoing
+
+    def _keep_batch(self, step: int | None, data: list) -> None:
+        self.batches.keep(step, _backend.batches_in(self.model, data)[0])
 
     # Ctrl-C. Keras tells no callback of it, and it may strike when JAX holds no valid weights.
     # So it is put off until the next hook, and raised there. A second one is not put off.
@@ -207,7 +292,9 @@ class RunningFit:
             signal.signal(signal.SIGINT, _put_off_ctrl_c)
 
     def _release(self) -> None:
-        self.is_training = False
+        self.is_training, self.recent = False, None
+        if self.recorder:
+            self.recorder.journal.close()
         if self._list:
             self._list.callbacks = self._listed
             vars(self._list).pop("on_train_batch_end", None)
@@ -231,7 +318,8 @@ class RunningFit:
             for callback in self._ordered:
                 judges = hook == "on_epoch_end" and isinstance(callback, stock.EarlyStopping)
                 if not judges or self.is_settled:
-                    getattr(callback, hook)(*args, **kwargs)
+                    with self.contained(callback, hook):
+                        getattr(callback, hook)(*args, **kwargs)
             # Last of all, so that no callback can raise while the detour is in place.
             if hook == "on_train_batch_begin":
                 self.prepare_step(args[0])
@@ -254,9 +342,14 @@ class RunningFit:
         self._send("on_train_end", logs)
         self._release()
         for member in self.members:
-            member.finish()
+            with self.contained(member, "finish"):
+                member.finish()
         if self._is_interrupted:
             raise KeyboardInterrupt
+
+
+def _validates_after(frequency: int | list[int], epoch: int) -> bool:
+    return (epoch + 1) % frequency == 0 if isinstance(frequency, int) else epoch + 1 in frequency
 
 
 def _installed(found: dict[str, Any]) -> RunningFit | None:

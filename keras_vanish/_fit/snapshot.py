@@ -6,7 +6,6 @@ import keras
 import numpy as np
 
 from keras_vanish import _backend, _optimizers
-from keras_vanish._backend import keras_internals
 from keras_vanish._fit.backup import Backup
 
 
@@ -21,25 +20,19 @@ class Snapshot:
         return cls([(w, np.array(sources.get(id(w), w).numpy())) for w in model.weights])
 
     @classmethod
-    def of_training(cls, model: keras.Model) -> "Snapshot":
-        """Copy all that training changes: weights, seeds, and the state of every optimizer."""
-        slots = (
-            v for optimizer in _optimizers.held_by(model) for v in _optimizers.state(optimizer)
-        )
-        frozen = {
-            id(w)
-            for layer in keras_internals.all_layers(model)
-            for w in keras_internals.frozen_weights(layer)
-        }
-        changing = [v for v in (*model.variables, *slots) if id(v) not in frozen]
-        return cls([(v, np.array(_backend.host_view(v.value))) for v in changing])
+    def of(cls, variables: list) -> "Snapshot":
+        return cls([(v, np.array(_backend.host_view(v.value))) for v in variables])
 
-    def completed(self, late: list[tuple[keras.Variable, np.ndarray]]) -> "Snapshot":
+    def completed(self, late: "Snapshot") -> "Snapshot":
         """Add the first value given for each variable that it lacks."""
         found = {id(pair[0]): pair for pair in self.weights}
-        for pair in late:
+        for pair in late.weights:
             found.setdefault(id(pair[0]), pair)
         return Snapshot(list(found.values()))
+
+    def only(self, variables: list[keras.Variable]) -> "Snapshot":
+        wanted = set(map(id, variables))
+        return Snapshot([pair for pair in self.weights if id(pair[0]) in wanted])
 
     def restore(self, model: keras.Model) -> None:
         # `fit` ends by copying the moving averages over the weights, so those go back too.

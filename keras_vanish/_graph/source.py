@@ -154,7 +154,8 @@ def _value(item: Any, name: str, config: dict[str, Any], default: Any) -> Any:
         for key in (name, f"_{name}", f"forward_{name}")
         if hasattr(h, key)
     )
-    return next(found, None) or keras.saving.deserialize_keras_object(value)
+    held = next(found, None)
+    return keras.saving.deserialize_keras_object(value) if held is None else held
 
 
 def _is_mirrored(item: Any) -> bool:

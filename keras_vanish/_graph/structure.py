@@ -104,7 +104,8 @@ class LayerTable:
         self.rows: dict[int, np.ndarray] = {}
         self.members: list[tuple[Part, keras.Variable]] = []
         scales: list[float] = []
-        trainable = set(map(id, model.trainable_weights))
+        # What the optimizer gets for float8's scales is their new value, and no gradient.
+        trainable = {id(w) for w in model.trainable_weights if not w.overwrite_with_gradient}
         for part in parts(model):
             own = [w for w in part.weights if id(w) in trainable and id(w) not in self.rows]
             if own:

@@ -56,8 +56,13 @@ class Scorer:
     def _yardstick(self, probe: Probe, outputs: Any, masks: list) -> Yardstick:
         try:
             return Yardstick(probe.model, probe.loss, self.data, outputs, masks, self.heads)
-        except Exception as error:
-            raise LossError(error) from error
+        except Exception:
+            # The fault is the user's only if the loss fails on the model's real outputs too.
+            try:
+                probe.scaled_loss(to_tensors(self.data), to_tensors(outputs))
+            except Exception as error:
+                raise LossError(error) from error
+            raise
 
     def _against_start(self, loss: float) -> Score:
         if math.isnan(self._first_loss):

@@ -16,7 +16,7 @@ from keras_vanish._measure.probe import Probe
 from keras_vanish._measure.scorer import LossError
 
 # The rows and the input values that the look at every layer takes, and the fewest rows.
-_LOOK_ROWS, _LOOK_VALUES, _FEWEST_ROWS = 128, 2**20, 8
+LOOK_ROWS, LOOK_VALUES, _FEWEST_ROWS = 128, 2**20, 8
 # A trained model that loses this much merit has been harmed, however short the trial.
 _HARMED = 0.25
 
@@ -30,7 +30,7 @@ def built(model: keras.Model, job: Job) -> tuple[keras.Model, tuple[str, ...]]:
 
 
 def look_rows(model: keras.Model, sample: _data.Sample) -> int:
-    rows = min(_LOOK_ROWS, max(_FEWEST_ROWS, _LOOK_VALUES // sample.width))
+    rows = min(LOOK_ROWS, max(_FEWEST_ROWS, LOOK_VALUES // sample.width))
     return min(_data.fixed_batch_size(model) or rows, sample.rows)
 
 

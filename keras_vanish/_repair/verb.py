@@ -48,6 +48,7 @@ def repair(
         A `Repair`, with `.model`, `.code`, `.changes`, `.before` and `.after`.
     """
     _checks.model(model, compiled=True)
+    _backend.keras_version.require(model, "repair")
     seed = _checks.seed(seed)
     with undisturbed("repair", verbose) as line:
         if seed is not None:

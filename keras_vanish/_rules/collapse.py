@@ -1,40 +1,63 @@
 """Whether a setback in the loss is a collapse of the model."""
 
 import math
+from typing import Literal
+
+import numpy as np
 
 from keras_vanish import _progress
 from keras_vanish._rules import curve
 from keras_vanish._rules.curve import Setback
 from keras_vanish.history import Event
 
-# Fewer failed steps in a row are more likely a block of bad rows than broken weights.
-_LONGER_THAN_BAD_ROWS = 16
-# Rows in order of class can take the loss back to its start or a little above, but not this far.
+# Many a run recovers by itself, so a setback is given this many steps to begin healing.
+_PATIENCE = 96
+# Without a constant prediction to compare with, only a rise by this many times the start counts.
 _BLOWN_UP = 2.0
-# Weights with less skill than this are no better a place to go on from.
-_WORTH_GOING_BACK = -0.25
+# Old weights suit the batches if, in every part of them, they leave under this share of the rise.
+_LEFT_OVER = 0.5
+_PARTS = 4
+_FEWEST_IN_A_PART = 6
+
+Culprit = Literal["weights", "data", "unknown"]
 
 
-def blame(setback: Setback, then: float, now: float, is_a_game: bool) -> tuple[bool, bool]:
-    """Say whether the weights collapsed, and whether the task changed instead.
+def is_ripe(setback: Setback) -> bool:
+    """Say whether waiting longer would show nothing new."""
+    has_lasted = setback.length >= _PATIENCE and not setback.is_healing
+    return setback.is_fatal or setback.after_a_jump or has_lasted
+
+
+def is_plain(setback: Setback, is_a_game: bool) -> bool:
+    """Say whether a setback means something for a loss whose scale is not known.
 
     Args:
-        then, now: The skill of the last good weights and of the present ones, on the same batches.
         is_a_game: Whether several optimizers work against each other, so that losses mean little.
     """
-    is_wild = setback.above_start > _BLOWN_UP
-    if math.isnan(then) or math.isnan(now):
-        # The curve alone must serve, and only its plainest shapes count.
-        has_lasted = setback.length >= _LONGER_THAN_BAD_ROWS and (setback.is_stuck or not is_a_game)
-        return setback.is_spike or (is_wild and has_lasted), is_a_game
-    if setback.onset.kind == "dead_units":
-        return not _progress.learned(now), _progress.learned(now)
-    if then < _WORTH_GOING_BACK and not (is_wild or setback.at_a_new_rate):
-        return False, True
-    lost = (then - now) / max(abs(then), curve.LEAST_GAIN)
-    share = curve.share_that_counts(setback.at_a_new_rate)
-    # Half the share is enough here, as a second witness.
-    return lost > share / 2, lost < share / 4 and not setback.at_a_new_rate
+    has_blown_up = setback.above_start > _BLOWN_UP and not is_a_game
+    return setback.is_stuck or setback.is_spike or has_blown_up
+
+
+def blame(old: np.ndarray, new: np.ndarray, best: float, least_rise: float) -> Culprit:
+    """Say what raised the loss, from that of two sets of weights on the batches since.
+
+    Args:
+        old, new: Each batch's loss under the last good weights and the present ones. It is
+            infinite where the step failed.
+        best: The lowest level of the run.
+        least_rise: What the present weights must have lost to count as collapsed.
+    """
+    parts = np.array_split(np.arange(len(old)), max(min(_PARTS, len(old) // _FEWEST_IN_A_PART), 1))
+    then, now = (np.array([curve.median(losses[part]) for part in parts]) for losses in (old, new))
+    if np.isnan([then, now]).any():
+        return "unknown"
+    if then[-1] == math.inf or now[-1] == math.inf:
+        return "data" if then[-1] == math.inf else "weights"
+    # With ordered rows, old weights suit only the batches that are like their last ones.
+    worst, level = then[then < math.inf].max(), curve.median(new)
+    if level - curve.median(old) > least_rise and worst - best < _LEFT_OVER * (level - best):
+        return "weights"
+    return "data" if worst - best > least_rise / 2 else "unknown"
 
 
 def lasting(events: list[Event], loss: float, constant: float) -> Event | None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from keras_vanish._evidence import Steps
+from keras_vanish._rules import outliers
 from keras_vanish.history import Event
 
 # An onset is traced back through this many steps.
@@ -25,6 +26,10 @@ _NEAR_BEST = 0.01
 _WORSE = 4.0
 # In standard deviations. A run is looked at many times, so it takes more than the usual two.
 _BEYOND_CHANCE = 3.5
+# A setback is healing if less than this share of it is left after a long window.
+_HEALING = 0.7
+# A rate has proved itself once the loss has fallen by this share of its start.
+_REAL_GAIN = 0.1
 # A layer is dead after this many steps without any gradient.
 _DEAD_FOR = 16
 
@@ -38,8 +43,10 @@ class Setback:
         rates: The highest rate of each optimizer around and since the onset.
         good_rates: Rates at which the run has done well, or 0 if none is known.
         at_a_new_rate: Whether the learning rate had risen above any that went well.
+        after_a_jump: Whether it had done so within a few steps, and not along a ramp.
         above_start: By how many times its first value the loss has risen since then.
         is_stuck: Whether most of the last steps failed outright.
+        is_healing: Whether the loss is on its way back.
         length: The steps since the onset.
     """
 
@@ -47,19 +54,21 @@ class Setback:
     rates: np.ndarray
     good_rates: np.ndarray
     at_a_new_rate: bool
+    after_a_jump: bool
     above_start: float
     is_stuck: bool
+    is_healing: bool
     length: int
 
     @property
     def is_spike(self) -> bool:
-        """Whether a new rate has left the loss worse than before any training."""
-        return self.at_a_new_rate and self.above_start > 0
+        """Whether a jump of the rate has left the loss worse than before any training."""
+        return self.after_a_jump and self.above_start > 0
 
     @property
-    def is_urgent(self) -> bool:
-        """Whether more steps could tell nothing new."""
-        return self.is_stuck or self.at_a_new_rate or self.onset.kind == "dead_units"
+    def is_fatal(self) -> bool:
+        """Whether training has come to a halt, so that waiting cannot help."""
+        return self.is_stuck or self.onset.kind == "dead_units"
 
 
 def share_that_counts(at_a_new_rate: bool) -> float:
@@ -83,7 +92,7 @@ class Curve:
         self.layers = layers
         self.start = self.best = math.nan
         self._recent: Steps | None = None
-        self._is_alive = np.zeros(len(layers), bool)
+        self._is_alive = np.zeros(1, bool)
         self._count = self._last_good_step = 0
         self._tried_rates = self._rates_at_best = np.zeros(0)
         # The mean rate, with each stretch weighted by how far the loss fell in it.
@@ -93,7 +102,7 @@ class Curve:
     def add(self, steps: Steps) -> None:
         self._recent = (self._recent.followed_by(steps) if self._recent else steps)[-_KEPT:]
         self._count += len(steps)
-        self._is_alive |= (steps.norms > 0).any(axis=0)
+        self._is_alive = self._is_alive | (steps.norms > 0).any(axis=0)
         if math.isnan(self.start):
             losses, first = _losses(steps), np.nan_to_num(steps.rates[0])
             self.start = self.best = next(iter(losses[np.isfinite(losses)]), math.nan)
@@ -119,7 +128,7 @@ class Curve:
             share = fall / self._gained
             self._gainful_rates = self._gainful_rates + share * (rates - self._gainful_rates)
         self._tried_rates = np.fmax(self._tried_rates, _highest(self._recent.rates[:-_TRIED_FOR]))
-        self._last_good_step = window.places[0, 0]
+        self._last_good_step = window.numbers[0]
         return not (window.rates[-1] > NEW_RATE * rates).any()
 
     def setback(self, window: int | None = None) -> Setback | None:
@@ -128,16 +137,16 @@ class Curve:
             return None
         losses, whole = _losses(recent), gain(self.start, self.best)
         is_new = bool((recent.rates[-_TRIED_FOR:] > NEW_RATE * self._tried_rates).any())
-        is_stuck = _median(losses[-min(SHORT, window or SHORT) :]) == math.inf
+        is_stuck = median(losses[-min(SHORT, window or SHORT) :]) == math.inf
         window = window or (min(2 * SHORT, self._window) if is_new else self._window)
-        level = math.inf if is_stuck else _median(losses[-window:])
+        level = math.inf if is_stuck else median(losses[-window:])
         first_alive = recent.norms[:, self._is_alive.argmax()] if self._is_alive.any() else None
         if level == math.inf or level - self.best > share_that_counts(is_new) * whole:
             rise = min(level - self.best, whole) / 4
             # Before an overflow, only a loss that has doubled is more than noise.
             rise = max(rise, abs(self.best)) if level == math.inf else rise
             # The loss was high at the start too, and that is no part of a collapse.
-            is_high = (losses > self.best + rise) & (recent.places[:, 0] >= self._last_good_step)
+            is_high = (losses > self.best + rise) & (recent.numbers >= self._last_good_step)
             at = _onset(is_high | (losses == math.inf) | recent.overflowed)
             kind = "collapse" if np.isfinite(recent.losses[-1]) else "non_finite"
             layer = _first_affected(self.layers, recent.norms[at], recent.norms[:at])
@@ -147,10 +156,29 @@ class Curve:
             layer = self.layers[np.flatnonzero(self._is_alive & (recent.norms[-1] == 0))[-1]]
         else:
             return None
+        return self._setback(at, kind, layer, level, window, is_new)
+
+    def last_steps(self) -> Setback | None:
+        """At the end of a run, return its last steps as a setback if they may hide one.
+
+        No loss shows what the last update did, but only a new rate or a wild batch does much.
+        """
+        if not (recent := self._recent):
+            return None
+        last = recent[-SHORT:]
+        is_new = (last.rates > NEW_RATE * self._tried_rates).any(axis=1)
+        is_odd = is_new | (last.sizes > outliers.WILD * outliers.usual_sizes(recent)).any(axis=1)
+        if not is_odd.any():
+            return None
+        at, level = len(recent) - len(last) + int(is_odd.argmax()), last.losses[-1]
+        return self._setback(at, "collapse", None, level, 1, bool(is_new.any()))
+
+    def _setback(
+        self, at: int, kind: str, layer: str | None, level: float, window: int, is_new: bool
+    ) -> Setback:
+        recent = self.between(0)
         step, epoch, batch = recent.places[at].tolist()
         lead = max(at - SHORT, 0)
-        # In a ramp, the rate at the run's best is already too high.
-        good_rates = np.minimum(self._rates_at_best, self._gainful_rates)
         onset = Event(
             step,
             epoch,
@@ -158,13 +186,42 @@ class Curve:
             kind,
             layer,
             float(_highest(recent.rates[lead : at + 1]).max(initial=0)),
-            loss=_median(np.fmin(recent.losses[max(at, len(recent) - window) :], np.inf)),
+            loss=median(np.fmin(recent.losses[max(at, len(recent) - window) :], np.inf)),
             usual_rate=float(self._rates_at_best.max(initial=0)),
             usual_loss=float(self.best),
         )
-        rates = _highest(recent.rates[lead:])
-        above, is_stuck = (level - self.start) / (abs(self.start) or 1.0), level == math.inf
-        return Setback(onset, rates, good_rates, is_new, above, is_stuck, len(recent) - at)
+        earlier = median(_losses(recent[at:])[-2 * _LONG : -_LONG])
+        return Setback(
+            onset,
+            _highest(recent.rates[lead:]),
+            self._good_rates(),
+            is_new,
+            after_a_jump=is_new and self.rate_jumped(step),
+            above_start=(level - self.start) / (abs(self.start) or 1.0),
+            is_stuck=level == math.inf,
+            is_healing=level - self.best < _HEALING * (earlier - self.best),
+            length=len(recent) - at,
+        )
+
+    def _good_rates(self) -> np.ndarray:
+        if self._gained > _REAL_GAIN * abs(self.start):
+            # In a ramp, the rate at the run's best is already too high.
+            return np.minimum(self._rates_at_best, self._gainful_rates)
+        return self._tried_rates * (self._count > 2 * _TRIED_FOR)
+
+    def rate_jumped(self, step: int) -> bool:
+        """Say whether a rate leapt from one step to the next, shortly before this one."""
+        near = self.between(step - _LONG, step + 1).rates
+        # A warm-up from zero doubles its rate in its first steps.
+        return bool(
+            (near[1:] > NEW_RATE * np.fmax(near[:-1], self._tried_rates))[near[:-1] > 0].any()
+        )
+
+    def between(self, first: float, last: float = math.inf) -> Steps:
+        """Return the recent steps with these numbers."""
+        recent = self._recent
+        assert recent
+        return recent[(recent.numbers >= first) & (recent.numbers <= last)]
 
     def follow(self, steps: Steps) -> list[Event]:
         """For a run that nobody mends: add steps, and return the onset of any new setback."""
@@ -203,7 +260,7 @@ class Curve:
     def accept(self) -> None:
         """Take the present state as the usual one: the task has changed, and not the model."""
         if self._recent:
-            if math.isfinite(level := _median(_losses(self._recent)[-self._window :])):
+            if math.isfinite(level := median(_losses(self._recent)[-self._window :])):
                 self.start, self.best = max(self.start, level), level
             self._is_alive = self._recent.norms[-1] > 0
 
@@ -239,7 +296,7 @@ def _highest(rates: np.ndarray) -> np.ndarray:
     return np.fmax.reduce(rates, initial=0)
 
 
-def _median(values: np.ndarray) -> float:
+def median(values: np.ndarray) -> float:
     return _quantiles(values, 0.5)[0]
 
 

@@ -1,32 +1,137 @@
-"""When one batch is wildly out of line. The step itself applies these, in `_fit/gate.py`.
+"""Whether a finite batch that is far out of line should be left out.
 
-There are three signals: the loss, the norm of the gradient, and the largest rise of a
-BatchNormalization's variance. The last is all that shows a sentinel value in a normalised network.
+Its size alone never decides: a sentinel value, a rare large claim and a new season look alike for
+one step. Size only makes a batch a suspect. What training on it did to the model decides.
 """
+
+import math
+from dataclasses import dataclass
 
 import numpy as np
 
 from keras_vanish._evidence import Steps
+from keras_vanish._evidence.steps import LOSS, SIZES
 
-# A signal may be this many times its peak so far. A batch of nothing but wrong labels reaches
-# about 30 in a confident network.
-WILD = 100.0
-# A peak is never below this, because a model that has converged still meets hard batches.
-FLOORS = np.array([1.0, 1.0, 0.1], "float32")
-UNSET = np.full(len(FLOORS), np.inf, "float32")
-HALTED = np.full(len(FLOORS), np.nan, "float32")
-# At each step a peak fades a little, and at most doubles, so a hard batch clears no way for worse.
-FADING, RISING = 0.9997, 2.0
-# The first step has nothing before it, so it is compared with this many after it.
-AFTER_THE_FIRST = 4
+# The limits of a step's sizes: those that every finite step meets, and those that none does.
+FINITE = np.full(len(SIZES), np.finfo("float32").max, "float32")
+HALTED = np.full(len(SIZES), -1.0, "float32")
+# A step is wild at this many times the usual size. Below it, one step does no lasting damage.
+WILD = 30.0
+# A size is usual once it is the median of this many steps in a row.
+_SUSTAINED = 5
+# After a suspect was cleared, the next must be this many times as large, for a while.
+_LARGER = 10.0
+# The targets of a batch are large if a constant's loss on it is this many times the usual.
+LARGE_TARGETS = 4.0
+# A model is wrecked if it lacks this share of the skill that it would have without the batch.
+_WRECKED = 0.25
+# With less skill than this, the run without the batch is no alternative yet.
+_WORTHWHILE = 0.2
+# Progress is carried forward for at most this many times the steps in which it was seen.
+_HORIZON = 4.0
+# Large targets are being learned if the mean loss of an epoch has fallen by this share.
+_BEING_LEARNED = 0.01
 
 
-def kind(step: Steps) -> str:
-    """Say why one step was skipped."""
-    return "outlier" if np.isfinite(step.excess).all() else "non_finite"
+def usual_sizes(steps: Steps) -> np.ndarray:
+    """Return the largest sizes that lasted. A size that was never above zero has no usual value."""
+    sizes = steps.sizes[np.isfinite(steps.sizes).all(axis=1)]
+    if not len(sizes):
+        return np.full(len(SIZES), np.nan)
+    windows = np.lib.stride_tricks.sliding_window_view(sizes, min(_SUSTAINED, len(sizes)), 0)
+    usual = np.sort(windows)[..., (windows.shape[-1] - 1) // 2].max(axis=0)
+    return np.where(usual > 0, usual, np.nan)
 
 
-def peaks_without_the_first(later: Steps, peaks: np.ndarray) -> np.ndarray | None:
-    """If the step that set `peaks` was wild beside the `later` ones, return the peaks of those."""
-    usual = np.maximum(later.excess.max(axis=0) * WILD * peaks, FLOORS).astype("float32")
-    return usual if (peaks > WILD * usual).any() else None
+def limits_for(usual: np.ndarray) -> np.ndarray:
+    return np.fmin(WILD * usual, FINITE).astype("float32")
+
+
+def is_wild(steps: Steps, limits: np.ndarray) -> np.ndarray:
+    return (steps.sizes > limits).any(axis=1) & np.isfinite(steps.sizes).all(axis=1)
+
+
+def fails(steps: Steps, limits: np.ndarray) -> np.ndarray:
+    """Say which steps the gate would skip under these limits."""
+    return ~((steps.sizes <= limits) | (limits == np.inf)).all(axis=1)
+
+
+def is_fatal(steps: Steps) -> np.ndarray:
+    """Say which steps would have left NaN in the model. A loss alone does not."""
+    return ~np.isfinite(np.delete(steps.sizes, LOSS, axis=1)).all(axis=1)
+
+
+class SizeWatch:
+    """Follows the sizes of a run's steps, and points out sudden wild ones.
+
+    Attributes:
+        usual: The largest sizes that have lasted so far. NaN where none is known.
+    """
+
+    def __init__(self) -> None:
+        self.usual = np.full(len(SIZES), np.nan)
+        self._last: Steps | None = None
+        self._cleared, self._cleared_until = np.zeros(len(SIZES)), 0
+
+    def sudden(self, steps: Steps) -> Steps:
+        """Take in new steps, and return those that are wild where the step before was not."""
+        seen = steps[~steps.skipped]
+        is_opening = not self._last or len(self._last) < _SUSTAINED
+        if self._last:
+            seen = self._last.followed_by(seen)
+        self._last = seen[-_SUSTAINED:]
+        if len(seen) < _SUSTAINED:
+            return seen[:0]
+        # Nothing comes before the first steps, so they are compared with each other.
+        before = np.fmax(self.usual, usual_sizes(seen[:_SUSTAINED]))
+        self.usual = np.fmax(before, usual_sizes(seen))
+        wild = is_wild(seen, limits_for(before))
+        is_new = is_opening | (seen.numbers >= steps.numbers[0])
+        return seen[wild & is_new & ~np.insert(wild[:-1], 0, False)]
+
+    def clear(self, suspect: Steps, step: int) -> None:
+        """Trust batches of about this size, until the run is twice as long."""
+        self._cleared, self._cleared_until = _LARGER * suspect.sizes[0], 2 * step
+
+    def uncleared(self, steps: Steps) -> Steps:
+        limits = np.fmax(self._cleared, limits_for(self.usual))
+        return steps[(steps.numbers > self._cleared_until) | is_wild(steps, limits)]
+
+    def rewind(self, usual: np.ndarray) -> None:
+        self.usual, self._last = usual, None
+
+
+@dataclass(frozen=True)
+class Skills:
+    """On the same ordinary batches.
+
+    Attributes:
+        earlier, now: Of the run as it is, at two times.
+        without: Of a copy that went on from before the suspect, and left out wild batches.
+        time_left: The steps still to come, over those between the two times.
+    """
+
+    earlier: float
+    now: float
+    without: float
+    time_left: float
+
+    @property
+    def is_telling(self) -> bool:
+        return self.without >= _WORTHWHILE and not math.isnan(self.now)
+
+    @property
+    def is_behind(self) -> bool:
+        return self.now < (1 - _WRECKED) * self.without
+
+    @property
+    def is_wrecked(self) -> bool:
+        """Whether the run is far behind, and at its present pace will stay so."""
+        progress = max(self.now, 0) - max(self.earlier, 0)
+        ahead = self.now + max(progress, 0) * min(self.time_left, _HORIZON)
+        return self.is_telling and ahead < (1 - _WRECKED) * self.without
+
+
+def are_being_learned(epoch_losses: list[float]) -> bool:
+    """Large targets make up most of the mean loss, so it falls only if the model learns them."""
+    return not min(epoch_losses[1:]) > epoch_losses[0] - _BEING_LEARNED * abs(epoch_losses[0])

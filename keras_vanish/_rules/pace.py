@@ -35,12 +35,15 @@ class Pace:
         pace.caps, pace.ceilings, pace._changed_at = caps, ceilings, step
         return pace
 
-    def lower(self, setback: Setback, step: int) -> None:
+    def lower(self, setback: Setback, usual: list[float], step: int) -> None:
+        """`usual` holds the rates at which such optimizers train most networks."""
         failed = setback.rates
         # One collapse at the usual rate may be bad luck, so that rate gets a second chance.
         if setback.at_a_new_rate or self.failures:
             self.ceilings = np.minimum(self.ceilings, _SAFE * failed)
-        known = np.where(setback.good_rates > 0, setback.good_rates, np.inf)
+        # With no rate known to be good, one far above the usual goes half the way there.
+        guess = np.where(failed > usual, np.sqrt(failed * usual), np.inf)
+        known = np.where(setback.good_rates > 0, setback.good_rates, guess)
         self.caps = np.where(failed > 0, np.minimum(_CUT * failed, known), np.inf).astype("float32")
         self.failures, self._changed_at = self.failures + 1, step
 
@@ -49,7 +52,6 @@ class Pace:
 
         Args:
             wanted: The rates that the optimizers would use without a cap.
-            usual: The rates at which such optimizers train most networks.
         """
         if step - self._changed_at < _CALM_STEPS:
             return False

@@ -69,14 +69,14 @@ def next_experiment(evidence: Evidence, rules: Sequence[Rule] = RULES) -> Change
         for turn, experiment in enumerate(case.suspicion.experiments)
     ]
     has_learned = _progress.learned(trial.merit, trial.best.rows)
-    is_memorised = data.memorises(evidence) or evidence.outcome(data.MEMORISE)
+    is_memorised = data.memorises(evidence) or not evidence.is_untried(data.MEMORISE)
     by_heart = None if is_known or has_learned or is_memorised else data.MEMORISE
     for turn, case, change in sorted(queue, key=lambda entry: entry[0]):
         if turn > 1 and by_heart:
             break
         is_due = merit_of(trial, change) < bar_of(evidence, case.level, change).ceiling
         is_needed = not (turn and is_known) or case.proof
-        if is_due and is_needed and evidence.outcome(change) is None:
+        if is_due and is_needed and evidence.is_untried(change):
             return change
     return by_heart
 
@@ -87,6 +87,4 @@ def due_control(evidence: Evidence, rules: Sequence[Rule] = RULES) -> Change | N
         for c in cases(evidence, rules)
         for e in c.suspicion.experiments
     )
-    return next(
-        (control for control in controls if control and not evidence.outcome(control)), None
-    )
+    return next((control for control in controls if control and evidence.is_untried(control)), None)

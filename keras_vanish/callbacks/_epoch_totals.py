@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from keras_vanish._evidence import Steps
+from keras_vanish.history import by_name
 
 
 class EpochTotals:
@@ -34,6 +35,12 @@ class EpochTotals:
         self._seen += is_known.sum(axis=0)
         if keep_steps:
             self.step_norms.append(steps.norms)
+
+    def rename(self, names: list[str], wanted: list[str]) -> None:
+        """Go on with other columns."""
+        self.first_step = by_name(self.first_step, names, wanted)
+        self.step_norms = [by_name(norms, names, wanted) for norms in self.step_norms]
+        self._sums, self._seen = (by_name(a, names, wanted, 0) for a in (self._sums, self._seen))
 
     def means(self) -> np.ndarray:
         return self._sums / np.where(self._seen, self._seen, np.nan)

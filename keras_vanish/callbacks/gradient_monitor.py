@@ -5,6 +5,7 @@ import numbers
 import os
 import tempfile
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import keras
@@ -15,7 +16,7 @@ from keras_vanish._evidence import Layer, Signal, Steps
 from keras_vanish._evidence.whole import by_layer
 from keras_vanish._fit.callback import StepReader
 from keras_vanish._fit.snapshot import Snapshot
-from keras_vanish._graph.structure import LayerTable
+from keras_vanish._graph.structure import LayerTable, parts
 from keras_vanish._measure import describing
 from keras_vanish._measure.outputs import OutputWatch
 from keras_vanish._measure.standing import Measured
@@ -25,7 +26,7 @@ from keras_vanish._rules.curve import Curve
 from keras_vanish._show import tables
 from keras_vanish.callbacks._epoch_totals import EpochTotals
 from keras_vanish.diagnosis.report import Finding, Report, some_names
-from keras_vanish.history import EpochRecord, Event, GradientHistory
+from keras_vanish.history import EpochRecord, Event, GradientHistory, by_name
 
 _TENSORBOARD_LAYERS = 500
 # Up to this many, the last weights are copied so that `report` can measure them when it is called.
@@ -82,6 +83,8 @@ class GradientMonitor(StepReader):
         self._last_weights: Snapshot | None = None
         self._measured: Measured | None = None
         self._graph: list[Layer] = []
+        # Those of the history's layers that are being trained now.
+        self._trained: list[str] = []
 
     def on_train_begin(self, logs: dict | None = None) -> None:
         self._close_writer()
@@ -98,7 +101,7 @@ class GradientMonitor(StepReader):
         self._outputs, self._signals = None, ()
         if self.model.built:
             # A sample that does not suit the model is refused now, and not after an epoch.
-            self._look_at_outputs()
+            self._watch_outputs()
             table = LayerTable(self.model)
             self._weight_norms = table.weight_norms()
             self._setting = _setting_of(self.model, table)
@@ -110,27 +113,58 @@ class GradientMonitor(StepReader):
         records = [record for record in earlier.records if record.epoch < epoch]
         events = [event for event in earlier.events if event.epoch < epoch]
         self.history = GradientHistory(earlier.layers, earlier.sizes, records, events)
+        self._trained = []
         self._recorder.count_from(sum(record.steps for record in records))
 
+    def on_compile(self) -> None:
+        super().on_compile()
+        table = LayerTable(self.model)
+        self._curve, self._weight_norms = Curve([]), table.weight_norms()
+        self._setting = _setting_of(self.model, table)
+        if self._outputs:
+            self._outputs.follow_compile()
+
+    def _watch_outputs(self) -> None:
+        if self.sample is not None and not self._outputs:
+            self._outputs = OutputWatch(self.model, self.sample)
+
     def _look_at_outputs(self) -> dict[str, np.ndarray]:
-        if self.sample is None:
-            return {}
-        self._outputs = self._outputs or OutputWatch(self.model, self.sample)
-        self._signals = self._outputs.signals()
+        self._signals = ()
+        with self._fit.contained(self, "sample"):
+            self._watch_outputs()
+            if self._outputs:
+                self._signals = self._outputs.signals(self._fit.batches.batch_size)
         found = by_layer(self._signals, len(LayerTable(self.model).names))
         return {key: found[key] for key in ("dead", "saturated", "output_spread") if key in found}
 
     def read(self, steps: Steps) -> None:
         table = self._recorder.ring.table
-        if self.history.layers != table.names or not (self.history.records or self._totals.steps):
-            self.history = GradientHistory(table.names, table.sizes)
+        if self._trained != table.names or not (self.history.records or self._totals.steps):
+            self._follow_layers(table)
         if not self._totals.steps:
-            self._totals = EpochTotals(len(table.names))
-        self._totals.add(steps, self.per_step)
+            self._totals = EpochTotals(len(self.history.layers))
+        norms = by_name(steps.norms, table.names, self.history.layers)
+        self._totals.add(replace(steps, norms=norms), self.per_step)
         # A guard follows the loss itself.
         if not self._recorder.is_guarded:
             self._curve = self._curve if self._curve.layers else Curve(table.names)
             self.history.events += self._curve.follow(steps)
+
+    def _follow_layers(self, table: LayerTable) -> None:
+        """Give the history a column for each layer that is trained now, or was earlier."""
+        old, self._trained = self.history, table.names
+        every = [name for part in parts(self.model) for name in part.row_names]
+        if not (old.records or self._totals.steps) or not set(old.layers) <= set(every):
+            self.history = GradientHistory(table.names, table.sizes)
+            return
+        known = {*old.layers, *table.names}
+        layers = [name for name in every if name in known]
+        self.history = old.for_layers(layers)
+        self.history.sizes = np.maximum(
+            self.history.sizes, by_name(table.sizes, table.names, layers, 0)
+        )
+        if self._totals.steps:
+            self._totals.rename(old.layers, layers)
 
     def _note_guard(self) -> None:
         first = self._fit.first_epoch or 0
@@ -150,23 +184,22 @@ class GradientMonitor(StepReader):
             )
             logs.update(grad_min=np.nan, grad_max=np.nan)
             return
-        if self._weight_norms.shape != table.sizes.shape:
-            self._setting = _setting_of(self.model, table)
         weight_norms = table.weight_norms()
+        if self._weight_norms.shape != table.sizes.shape:
+            # The model was built by its first step.
+            self._setting, self._weight_norms = _setting_of(self.model, table), weight_norms
+        of_table = {"weight_norms": weight_norms, "first_weight_norms": self._weight_norms}
+        of_table |= self._look_at_outputs()
         record = EpochRecord(
             epoch=epoch,
             steps=totals.steps,
             non_finite_steps=totals.non_finite_steps,
             norms=totals.means(),
-            weight_norms=weight_norms,
             first_step=totals.first_step,
             step_norms=np.vstack(totals.step_norms),
-            first_weight_norms=self._weight_norms
-            if self._weight_norms.shape == weight_norms.shape
-            else weight_norms,
             first_loss=totals.first_loss if "loss" in logs else math.nan,
             loss=float(np.mean(logs.get("loss", np.nan))),
-            **self._look_at_outputs(),
+            **{key: by_name(v, table.names, self.history.layers) for key, v in of_table.items()},
         )
         self._weight_norms, self._measured = weight_norms, None
         self.history.records.append(record)
@@ -188,7 +221,7 @@ class GradientMonitor(StepReader):
             return [f for f in findings if f.kind in ("vanishing", "exploding") and f.layers]
 
         # The model is measured only if its gradients would be alarming in one that has stalled.
-        if not alarming(from_history.gradient_findings(self.history, self._setting, "stalls")[0]):
+        if not alarming(from_history.gradient_findings(self._judged, self._setting, "stalls")[0]):
             return
         report = self.report()
         self._stays_silent = bool(report.learned)
@@ -206,7 +239,7 @@ class GradientMonitor(StepReader):
         self.history.require_data()
         measured = self._measure()
         return from_history.report(
-            self.history,
+            self._judged,
             self._setting,
             measured.standing,
             measured.heads,
@@ -214,10 +247,17 @@ class GradientMonitor(StepReader):
             self._signals,
         )
 
+    @property
+    def _judged(self) -> GradientHistory:
+        """A layer that has been frozen gets no gradient, which is no fault."""
+        is_whole = self._trained in ([], self.history.layers)
+        return self.history if is_whole else self.history.for_layers(self._trained)
+
     def _measure(self) -> Measured:
         if self._measured is None and self._running:
             self._measured, self._last_weights = self._running.measure(self._last_weights), None
-            self._graph = describing.written(self._running.model)
+            with self._running.contained(self, "report"):
+                self._graph = describing.written(self._running.synced_model())
         return self._measured or Measured(Standing(obstacle="the model is not at hand"), [])
 
     def on_train_end(self, logs: dict | None = None) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import keras
 
 from keras_vanish import _checks
+from keras_vanish._backend import keras_version
 from keras_vanish._fit.callback import FitCallback
 from keras_vanish.callbacks import _masks
 from keras_vanish.callbacks._masking import MaskingHook, prunable
@@ -39,7 +40,7 @@ class MagnitudePruning(FitCallback):
             in `logs`, as `sparsity`.
     """
 
-    _goes_first = True
+    runs_in_step = _goes_first = True
 
     def __init__(
         self,
@@ -74,6 +75,7 @@ class MagnitudePruning(FitCallback):
         self._has_cut = False
 
     def on_train_begin(self, logs: dict | None = None) -> None:
+        keras_version.require(self.model, type(self).__name__)
         if self.model.built:
             prunable(self.model, self.exclude)
         super().on_train_begin(logs)
@@ -154,6 +156,16 @@ class MagnitudePruning(FitCallback):
         self.current_sparsity = self.hook.prune(now, self.sparsity, self.scope)
         if self._round == 1 and self._has_cut:
             self._fit.forget_best_checkpoints()
+
+    def on_compile(self) -> None:
+        # Other layers may be trainable now. The masks are made again from the zeros.
+        assert self.hook
+        model = self.model
+        self.hook.flush()
+        self.hook = MaskingHook(model, self.exclude)
+        if self._round >= 0:
+            now = _masks.cubic_schedule(self.sparsity, self._round)
+            self.current_sparsity = self.hook.prune(now, self.sparsity, self.scope)
 
     def on_rollback(self) -> None:
         assert self.hook

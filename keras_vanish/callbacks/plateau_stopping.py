@@ -140,7 +140,7 @@ class PlateauStopping(FitCallback):
         if self.reason:
             return  # The fit was stopped, crashed, and was resumed for a last batch.
         if self.monitor not in logs:
-            if self._awaits_validation(epoch):
+            if self._awaits_validation(epoch, logs):
                 return
             raise _metrics.missing(self.monitor, logs)
         error = run.sign * _metrics.value(logs, self.monitor)
@@ -158,11 +158,13 @@ class PlateauStopping(FitCallback):
         if reason:
             self._stop(reason, epoch)
 
-    def _awaits_validation(self, epoch: int) -> bool:
+    def _awaits_validation(self, epoch: int, logs: dict) -> bool:
         """Say whether `validation_freq` skipped this epoch and the metric may yet appear."""
-        validated = self._fit.validated
-        skipped = validated and not validated(epoch) and any(map(validated, self._fit.epochs))
-        return self.monitor.startswith("val_") and bool(skipped)
+        if not (validated := self._fit.validated):
+            skipped = not any(name.startswith("val_") for name in logs)
+        else:
+            skipped = not validated(epoch) and any(map(validated, self._fit.epochs))
+        return self.monitor.startswith("val_") and skipped
 
     def _follow(self, point: Point, counts: bool) -> bool:
         """Take in one epoch, and say whether it is the best so far."""

@@ -9,32 +9,31 @@ import numpy as np
 
 from keras_vanish import _backend, _checks
 from keras_vanish._evidence import Steps
-from keras_vanish._fit.batches import Batches
+from keras_vanish._fit.batches import RecentCalls
 from keras_vanish._fit.callback import StepReader
-from keras_vanish._fit.gate import Gate
-from keras_vanish._rules import collapse, outliers
-from keras_vanish._rules.curve import SHORT, Curve, Setback
+from keras_vanish._rules import outliers
+from keras_vanish._rules.curve import SHORT, Setback
 from keras_vanish._rules.pace import Pace
-from keras_vanish.callbacks._good_states import GoodStates, State
+from keras_vanish.callbacks._good_states import State
 from keras_vanish.callbacks._guard_log import GuardLog
+from keras_vanish.callbacks._judge import Collapse, Judge, Wreck
 from keras_vanish.history import Event
 
-# The share of bad batches is taken over the last steps, and of no fewer than the first number.
+# The share of bad batches is taken over at most the last of these steps, and at least the first.
 _FEWEST_STEPS, _MOST_STEPS = 200, 1000
 # Rollbacks count as repeated unless this many steps lie between them.
 _FORGIVEN_AFTER = 1000
-# Pruning raises the loss on purpose, and its last round may show this many steps later.
-_PRUNING_SHOWS_FOR = 256
-# When no time is left to wait and see, this many steps must show a collapse.
-_LAST_LOOK = 3
+# What a pickle holds. The rest belongs to one fit.
+_PICKLED = ("max_bad_share", "max_rollbacks", "verbose", "events", "stopped")
 
 
 class TrainingGuard(StepReader):
     """Skips bad batches, and takes a run that collapses back to its last good state.
 
-    A step whose loss or gradient is not finite, or 100 times what is usual in this run, leaves no
-    trace in weights, optimizer or metrics. After a collapse training goes on with a cap on the
-    learning rate. On a healthy run it changes nothing.
+    A step whose loss or gradient is not finite leaves no trace in weights, optimizer or metrics.
+    Finite batches are trained on, however large. Only if one is seen to wreck the model is the run
+    taken back, and such batches left out. After any other collapse, training goes on with a cap on
+    the learning rate. On a healthy run it changes nothing.
 
     >>> import keras
     >>> x = np.random.default_rng(0).normal(size=(640, 4))
@@ -47,7 +46,7 @@ class TrainingGuard(StepReader):
     TrainingGuard: At epoch 1, batch 4, a value was not finite, first in out. The batch was skipped.
 
     Args:
-        max_bad_share: Stop if more than this share of the recent batches is bad.
+        max_bad_share: Stop if more than this share of the recent gradients is not finite.
         max_rollbacks: Stop if the run collapses again after this many rollbacks in a row.
         verbose: 1 prints each action; 0 is silent.
 
@@ -68,165 +67,153 @@ class TrainingGuard(StepReader):
         self.verbose = _checks.choice("verbose", verbose, (1, 0))
         self.events: list[Event] = []
         self.stopped: str | None = None
-        self._log, self._states = GuardLog(self.events, verbose), GoodStates()
-        self._curve, self._pace = Curve([]), Pace(0)
+        self._log, self._pace = GuardLog(self.events, verbose), Pace(0)
+        self._limits = outliers.FINITE.copy()
+        self._made_judge: Judge | None = None
         self._bad_steps: deque[int] = deque()
-        self._opening: Steps | None = None
-        self._first_step = self._resumed_at = self._good_steps = self._good_in_epoch = 0
-        self._next_step, self._pruned_at = 0, -math.inf
+        self._first_step = self._next_step = self._resumed_at = self._good_in_epoch = 0
+
+    @property
+    def _judge(self) -> Judge:
+        assert self._made_judge
+        return self._made_judge
 
     def start(self, epoch: int) -> None:
         super().start(epoch)
         if saved := self._backup.load("state") if epoch else {}:
             self.events, self._next_step = Event.from_json(saved["events"]), saved["step"]
             self._pace = Pace.restored(saved["caps"], saved["ceilings"], saved["step"])
+            self._limits = saved.get("limits", outliers.FINITE.copy())
         elif not epoch:
-            self._pace, self._next_step = Pace(0), 0
+            self._pace, self._limits, self._next_step = Pace(0), outliers.FINITE.copy(), 0
         self.events = self._fit.events = [event for event in self.events if event.epoch < epoch]
-        self._first_step = self._resumed_at = self._recorder.count_from(self._next_step)
         self.stopped, self._log = None, GuardLog(self.events, self.verbose)
-        self._curve, self._opening = Curve([]), None
-        self._bad_steps, self._good_steps, self._good_in_epoch = deque(), 0, 0
-        self._states, self._pruned_at = GoodStates(), -math.inf
-        self._states.add(self.model, self._first_step, outliers.UNSET)
-        if self.model.built:
-            with _backend.scope_of(self.model):
-                self._apply_caps()
+        self._next_step, self._good_in_epoch = self._recorder.count_from(self._next_step), 0
+        self._begin_watching()
 
-    @property
-    def _gate(self) -> Gate:
-        assert self._recorder.ring.gate
-        return self._recorder.ring.gate
+    def on_compile(self) -> None:
+        super().on_compile()
+        # The old states, rates and sizes may be those of another optimizer and loss.
+        self._pace, self._limits = Pace(0), outliers.FINITE.copy()
+        self._begin_watching()
 
-    def _apply_caps(self) -> None:
+    def _begin_watching(self) -> None:
+        model = self.model
+        self._first_step = self._resumed_at = self._next_step
+        self._bad_steps, self._fit.recent = deque(), RecentCalls(model)
+        self._made_judge = Judge(self._fit, self._next_step)
+        if model.built:
+            with _backend.scope_of(model):
+                self._set_gate()
+
+    def _set_gate(self) -> None:
         if len(self._pace.caps) != len(self._recorder.ring.members):
             self._pace = Pace(len(self._recorder.ring.members))
-        self._gate.caps.set(self._pace.caps)
+        self._recorder.gate.caps.set(self._pace.caps)
+        self._recorder.gate.limits.set(outliers.HALTED if self.stopped else self._limits)
 
     def read(self, steps: Steps) -> None:
         if self.stopped:
             return
-        if self._next_step <= self._first_step:
-            self._curve = Curve(self._recorder.ring.table.names)
-            self._apply_caps()
-        self._states.complete(self._gate.take_first_values())
+        if self._next_step == self._first_step:
+            self._set_gate()
         self._next_step = self._recorder.step
-        self._curve.add(replace(steps, rates=np.minimum(steps.rates, self._pace.caps)))
+        steps, wanted_rates = self._capped(steps), steps.rates[-1]
+        self._judge.add(steps)
         self._note_skips(steps)
-        self._pruned_at = self._pruned_at if self._fit.is_settled else self._next_step
-        if not self._undid_a_wild_start(steps) and not self._mended(self._curve.setback()):
-            self._carry_on(steps)
+        if self._mend(self._judge.review(self._limits)) or self._stopped_for_bad_data():
+            return
+        is_best = self._judge.keep_if_best()
+        usual_rates = self._recorder.ring.usual_rates
+        if is_best and self._pace.relax(wanted_rates, usual_rates, self._next_step):
+            self._set_gate()
+            rate = float(np.fmax.reduce(np.minimum(wanted_rates, self._pace.caps)))
+            event = replace(self._event(steps[-1:], "recovered"), layer=None, learning_rate=rate)
+            self._log.add(event, "raised_rate", f"The rate may rise to {rate:.3g}.")
+
+    def _capped(self, steps: Steps) -> Steps:
+        """Give steps the rates that they really had, and no loss where that means nothing."""
+        is_blank = ~np.isfinite(steps.losses) & ~steps.skipped
+        losses = np.where(is_blank, np.nan, steps.losses)
+        return replace(steps, rates=np.minimum(steps.rates, self._pace.caps), losses=losses)
 
     def _note_skips(self, steps: Steps) -> None:
-        skipped = np.flatnonzero(steps.skipped)
-        self._good_steps += len(steps) - len(skipped)
-        self._good_in_epoch += len(steps) - len(skipped)
-        for row in skipped:
-            self._bad_steps.append(steps.places[row, 0])
-            self._log.skipped(self._event(steps[row : row + 1]))
+        self._good_in_epoch += int((~steps.skipped).sum())
+        self._bad_steps.extend(steps.numbers[outliers.is_fatal(steps)].tolist())
+        for row in np.flatnonzero(steps.skipped):
+            kind = "outlier" if np.isfinite(steps.sizes[row]).all() else "non_finite"
+            self._log.skipped(self._event(steps[row : row + 1], kind))
+        limits = self._judge.widened(self._limits)
+        if (limits != self._limits).any():
+            self._limits = limits
+            self._set_gate()
 
-    def _event(self, step: Steps, kind: str | None = None) -> Event:
-        rate = np.fmax.reduce(np.minimum(step.rates[0], self._pace.caps))
-        kind, layer = kind or outliers.kind(step), self._curve.layer_of(step)
-        number, epoch, batch = step.places[0].tolist()
-        return Event(number, epoch, batch, kind, layer, float(rate), loss=float(step.losses[0]))
+    def _event(self, step: Steps, kind: str) -> Event:
+        rate, loss = float(np.fmax.reduce(step.rates[0])), float(step.losses[0])
+        return Event(
+            *step.places[0].tolist(), kind, self._judge.curve.layer_of(step), rate, loss=loss
+        )
 
-    def _undid_a_wild_start(self, steps: Steps) -> bool:
-        """Nothing comes before the first step, so only later ones can show that it was wild."""
-        if self._opening and len(self._opening) > outliers.AFTER_THE_FIRST:
-            return False
-        good = steps[~steps.skipped]
-        self._opening = opening = self._opening.followed_by(good) if self._opening else good
-        if len(opening) <= outliers.AFTER_THE_FIRST:
-            return False
-        peaks = outliers.peaks_without_the_first(opening[1:], self._gate.peaks.get())
-        if peaks is not None:
-            event = self._event(opening[:1], "outlier")
-            self._log.add(event, "rolled_back", "Training began again without that batch.")
-            self._go_back(self._states.before(self._first_step)._replace(peaks=peaks))
-            self._fit.batches.discard({event.step})
-            self._curve = Curve(self._recorder.ring.table.names)
-        return peaks is not None
+    def _mend(self, finding: Collapse | Wreck | None) -> bool:
+        if isinstance(finding, Wreck):
+            self._leave_out(finding)
+        elif finding:
+            self._roll_back(finding.setback, finding.good)
+        return finding is not None
 
-    def _carry_on(self, steps: Steps) -> None:
-        step = self._next_step
-        while self._bad_steps and self._bad_steps[0] < step - _MOST_STEPS:
-            self._bad_steps.popleft()
-        seen = min(step - self._first_step, _MOST_STEPS)
-        if len(self._bad_steps) > self.max_bad_share * max(seen, _FEWEST_STEPS):
-            self._blame_data(f"{len(self._bad_steps):,} of the last {seen:,} batches were bad")
-        elif self._curve.note_best():
-            if self._states.is_due(step):
-                self._states.add(self.model, step, self._gate.peaks.get())
-            if self._pace.relax(steps.rates[-1], self._recorder.ring.usual_rates, step):
-                self._apply_caps()
-                event = replace(self._event(steps[-1:], "recovered"), layer=None)
-                self._log.add(
-                    event, "raised_rate", f"The rate may rise to {event.learning_rate:.3g}."
-                )
-
-    def _mended(self, setback: Setback | None, is_over: bool = False) -> bool:
-        """Roll back or stop, if the weights are to blame for the setback. Say whether they were."""
-        fit, recent = self._fit, self._fit.recent_batches
-        fit.recent_batches = None
-        # If no step was made since the last good state, that state is not to blame.
-        if not (setback and self._good_steps):
-            return False
-        if not (setback.is_urgent or is_over or recent):
-            # The data may have changed, which only the coming batches can show.
-            fit.recent_batches = Batches()
-            return False
-        is_grave = setback.is_stuck or setback.is_spike
-        if self._next_step - self._pruned_at < _PRUNING_SHOWS_FOR and not is_grave:
-            self._curve.accept()
-            return False
-        good = self._states.before(setback.onset.step)
-        then, now = (fit.measure(weights, recent).standing for weights in (good.snapshot, None))
-        votes = collapse.blame(setback, then.skill, now.skill, len(self._recorder.optimizers) > 1)
-        # Each worker has measured its own batches, and all must act alike.
-        mine = np.array([*votes, then.constant], "float32")
-        *shares, constant = _backend.worker_mean(self.model, mine)
-        is_collapse, is_as_good = (share >= 0.5 for share in shares)
-        self._curve.start = float(np.fmax(self._curve.start, constant))
-        if is_collapse:
-            self._roll_back(setback, good)
-        elif is_as_good:
-            self._curve.accept()
-        return is_collapse
+    def _leave_out(self, wreck: Wreck) -> None:
+        event = self._event(wreck.step, "outlier")
+        self._limits = np.where(self._limits == np.inf, np.inf, wreck.limits).astype("float32")
+        self._go_back(wreck.good, event.step, wreck.attempt)
+        self._fit.batches.discard({event.step})
+        words = (
+            "It wrecked the model, so training was redone without it. Such batches are now skipped."
+        )
+        self._log.add(event, "rolled_back", words)
 
     def _roll_back(self, setback: Setback, good: State) -> None:
-        onset = setback.onset
+        onset, lost = setback.onset, self._next_step - good.step
         if onset.step - self._resumed_at > _FORGIVEN_AFTER:
             self._pace.failures = 0
-        self._go_back(good)
-        while self._bad_steps and self._bad_steps[-1] >= onset.step:
-            self._bad_steps.pop()
         if self._pace.failures >= self.max_rollbacks:
+            self._go_back(good, onset.step)
             self._stop(
                 onset,
                 f"That was collapse number {self._pace.failures + 1}, so training stopped with the "
                 f"weights of step {good.step:,}. kv.diagnose(model, x, y) may show the cause.",
             )
             return
-        self._pace.lower(setback, self._next_step)
-        self._apply_caps()
+        self._pace.lower(setback, self._recorder.ring.usual_rates, self._next_step)
+        self._go_back(good, onset.step)
         cap = self._pace.caps[np.isfinite(self._pace.caps)].max(initial=0)
-        lost = self._next_step - good.step
         words = f"Training went back {lost:,} steps, and goes on at a rate of at most {cap:.3g}."
         self._log.add(onset, "rolled_back", words)
 
-    def _go_back(self, good: State) -> None:
-        self._states.drop_after(good.step)
-        good.snapshot.restore(self.model)
-        self._gate.peaks.set(good.peaks)
-        self._curve.rewind()
-        self._good_steps, self._resumed_at = 0, self._next_step
+    def _go_back(self, good: State, onset: int, attempt: Any = None) -> None:
+        (attempt or good).snapshot.restore(self.model)
+        self._judge.rewind(good)
+        self._set_gate()
+        self._resumed_at = self._next_step
+        while self._bad_steps and self._bad_steps[-1] >= onset:
+            self._bad_steps.pop()
         for member in self._fit.members:
             member.on_rollback()
 
+    def _stopped_for_bad_data(self) -> bool:
+        while self._bad_steps and self._bad_steps[0] < self._next_step - _MOST_STEPS:
+            self._bad_steps.popleft()
+        seen = min(self._next_step - self._first_step, _MOST_STEPS)
+        if len(self._bad_steps) > self.max_bad_share * max(seen, _FEWEST_STEPS):
+            self._blame_data(f"{len(self._bad_steps):,} of the last {seen:,} batches were bad")
+        return bool(self.stopped)
+
     def _blame_data(self, how_many: str) -> None:
+        event = replace(self.events[-1], kind="bad_data")
+        # The weights may have collapsed before they began to overflow.
+        if self._mend(self._judge.last_look(self._limits)):
+            return
         self._stop(
-            replace(self.events[-1], kind="bad_data"),
+            event,
             f"{how_many.capitalize()}, so training stopped, with weights that none of them "
             "touched. Check the data for NaN, infinite or sentinel values "
             f"({self._log.last_skipped()}). If it is clean, the loss overflows. "
@@ -237,7 +224,7 @@ class TrainingGuard(StepReader):
         self._log.add(event, "stopped", words)
         self.stopped = f"{event.description()} {words}"
         # Keras makes one more step before it looks at the flag.
-        self._gate.peaks.set(outliers.HALTED)
+        self._set_gate()
         self.model.stop_training = True
 
     def on_test_begin(self, logs: dict | None = None) -> None:
@@ -246,42 +233,40 @@ class TrainingGuard(StepReader):
             self._fit.end_epoch()
 
     def before_judging(self) -> None:
-        if self._fit.is_last_epoch:
-            self._last_look()
-            return
-        # A stopper or a checkpoint must not meet a spike that is only a few steps old.
-        setback = None if self.stopped else self._curve.setback(_LAST_LOOK)
-        if setback and setback.is_spike:
-            self._mended(setback)
-
-    def _last_look(self) -> bool:
-        if self.stopped:
-            return False
-        return self._mended(self._curve.setback() or self._curve.setback(_LAST_LOOK), is_over=True)
+        if not self.stopped:
+            look = self._judge.last_look if self._fit.is_last_epoch else self._judge.quick_look
+            self._mend(look(self._limits))
 
     def on_epoch_end(self, epoch: int, logs: dict | None = None) -> None:
         self._fit.end_epoch()
-        if not self._good_in_epoch and self._bad_steps:
+        self._judge.end_epoch()
+        if not self._good_in_epoch and self.events:
             # The mean of no batches is logged as 0, which would pass for a perfect loss.
             (logs or {}).update({name: math.nan for name in logs or {} if _is_of_training(name)})
-            if not (self.stopped or self._good_steps) and len(self._bad_steps) >= SHORT:
+            every = self._next_step - self._first_step
+            if not self.stopped and len(self._bad_steps) == every >= SHORT:
                 self._blame_data("every batch was bad")
         self._good_in_epoch = 0
         self._log.end_epoch(epoch)
-        pace = {"caps": self._pace.caps, "ceilings": self._pace.ceilings}
+        pace = {"caps": self._pace.caps, "ceilings": self._pace.ceilings, "limits": self._limits}
         self._backup.save(
             "state", {"events": Event.to_json(self.events), "step": self._next_step, **pace}
         )
 
     def on_train_end(self, logs: dict | None = None) -> None:
         # Another callback may have ended the fit in mid-collapse.
-        if not self._fit.is_last_epoch and self._last_look() and self.model.optimizer:
+        is_cut_short = not (self._fit.is_last_epoch or self.stopped)
+        if is_cut_short and self._mend(self._judge.last_look(self._limits)):
             self.model.optimizer.finalize_variable_values(self.model.trainable_weights)
-        self._states = GoodStates()
+        self._made_judge = None
         super().on_train_end(logs)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_states": GoodStates()}
+        return {name: getattr(self, name) for name in (*_PICKLED, "_pace", "_next_step")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        kept = (*_PICKLED, "_pace", "_next_step")
+        self.__dict__ = {**vars(TrainingGuard()), **{name: state[name] for name in kept}}
 
 
 def _is_of_training(name: str) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 from keras import ops
 
 from keras_vanish import _backend, _checks, _seeds
-from keras_vanish._backend import keras_internals
+from keras_vanish._backend import keras_internals, keras_version
 
 MAX_WEIGHTS = 2**31 - 1
 # Settings that live on the inner optimizer, and that callbacks and users look for on ours.
@@ -118,6 +118,8 @@ class GradientNoise(keras.optimizers.Optimizer):
         return [*self.inner_optimizer.variables, self._key]
 
     def build(self, variables: list[keras.Variable]) -> None:
+        if missing := keras_version.lacking("optimizer", self.inner_optimizer):
+            raise keras_version.unsupported("GradientNoise", missing)
         size = sum(math.prod(variable.shape) for variable in variables)
         if size > MAX_WEIGHTS:
             rule = f"at most {MAX_WEIGHTS:,} weights in all"

@@ -1,0 +1,135 @@
+"""The guard's experiments. They leave the run as it was, and say what is to blame."""
+
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import cycle, islice
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from keras_vanish import _backend, _data, _progress
+from keras_vanish._evidence import Steps
+from keras_vanish._fit.batches import Call, RecentCalls
+from keras_vanish._fit.replay import Replay
+from keras_vanish._fit.running import RunningFit
+from keras_vanish._fit.snapshot import Snapshot
+from keras_vanish._progress import Standing
+from keras_vanish._rules import curve, outliers
+from keras_vanish.callbacks._good_states import State
+
+# Two sets of weights are compared on about this many steps, from all over the recent ones.
+_COMPARED_STEPS = 48
+# A second attempt trains for at most this many passes over the recent batches.
+_MOST_PASSES = 4
+# If a second attempt skips more than this share, a few odd batches were not the trouble.
+_MOST_SKIPPED = 0.25
+# A suspect's targets are measured among this many ordinary batches.
+_COMPANIONS = 7
+
+
+@dataclass
+class Suspect:
+    """A wild step whose consequences are not known yet.
+
+    Attributes:
+        due: The step at which to look next.
+        limits: The sizes that would keep such batches out.
+        ordinary: The batches on which the model is judged, once it has been looked at.
+        looks: The step and the model's skill at each look.
+    """
+
+    step: Steps
+    due: float
+    limits: np.ndarray = field(default_factory=outliers.FINITE.copy)
+    ordinary: list = field(default_factory=list)
+    has_large_targets: bool = False
+    looks: list[tuple[int, float]] = field(default_factory=list)
+
+    @property
+    def number(self) -> int:
+        return int(self.step.numbers[0])
+
+
+class Attempt(NamedTuple):
+    """The run made again from a good state, without the wild batches."""
+
+    snapshot: Snapshot
+    level: float
+    skill: float
+
+
+class Inquiry:
+    """Experiments on the batches that followed one step, from the last good state before it."""
+
+    def __init__(self, fit: RunningFit, recent: RecentCalls, good: State, step: int) -> None:
+        assert fit.recorder
+        model = fit.synced_model()
+        self.good, self._model, self._fit, self._recent = good, model, fit, recent
+        self._replay = Replay(model, fit.recorder, fit.hooks)
+        self._changing = fit.recorder.changing
+        # After the last step of a fit, those before it must serve.
+        self._calls = recent.after(step) or recent.after(-1)[:-1] or recent.after(-1)
+        stride = math.ceil(len(self._calls) * model.steps_per_execution / _COMPARED_STEPS)
+        self._compared = self._calls[::-stride][::-1]
+
+    @cached_property
+    def old(self) -> Steps:
+        """The figures of the good weights. A loss that a counter has switched on stays on."""
+        weights = self.good.snapshot.only(self._model.trainable_variables)
+        found = self._replay.evaluate(weights, self._compared)
+        # What is broken may be statistics or a codebook, and not the weights.
+        if outliers.is_fatal(found).all():
+            found = self._replay.evaluate(self.good.snapshot, self._compared)
+        return found
+
+    @cached_property
+    def new(self) -> Steps:
+        return self._replay.evaluate(None, self._compared)
+
+    @cached_property
+    def limits(self) -> np.ndarray:
+        """The sizes that ordinary batches stay within, before the step and after it."""
+        return outliers.limits_for(np.fmax(self.good.usual, outliers.usual_sizes(self.old)))
+
+    def ordinary_batches(self) -> list:
+        batches = self._recent.batches(self._compared).values()
+        return [b for b, fails in zip(batches, outliers.fails(self.old, self.limits)) if not fails]
+
+    def has_large_targets(self, step: int) -> bool:
+        """Say whether a batch may hold much to learn. Where that is not known, it may."""
+        batch = self._recent.batch_at(step)
+        if batch is None:
+            return True
+        others = [b for b in self.ordinary_batches() if _shapes(b) == _shapes(batch)]
+        others = others[-_COMPANIONS:]
+        with_it = standing(self._fit, [batch, *others]).constant
+        without = standing(self._fit, others or self.ordinary_batches()).constant
+        own = with_it * (len(others) + 1) - without * len(others)
+        return not own - without < outliers.LARGE_TARGETS * abs(without)
+
+    def attempt(self, steps: int, limits: np.ndarray, ordinary: list) -> Attempt | None:
+        """Train for up to `steps` within `limits`. Return None if that goes wrong too."""
+        count = min(steps // self._model.steps_per_execution, _MOST_PASSES * len(self._calls))
+        calls: list[Call] = list(islice(cycle(self._calls), max(count, 1)))
+        with self._replay.starting_from(self.good.snapshot):
+            made = self._replay.train(calls, limits)
+            if made.skipped.mean() > _MOST_SKIPPED and not outliers.is_fatal(self.old).any():
+                return None
+            last = made[~made.skipped][-_COMPARED_STEPS:]
+            skill = standing(self._fit, ordinary).skill if ordinary else math.nan
+            return Attempt(
+                Snapshot.of(self._changing.variables()), curve.median(last.losses), skill
+            )
+
+
+def standing(fit: RunningFit, batches: list | None = None) -> Standing:
+    """Measure the model as it predicts on these batches, or as it trains on those of an epoch."""
+    found = Standing() if batches == [] else fit.measure(None, batches, not batches).standing
+    # Each worker has measured its own batches, and all must act alike.
+    mine = np.array([found.skill, found.constant], "float32")
+    return _progress.Standing(*_backend.worker_mean(fit.model, mine).tolist())
+
+
+def _shapes(batch: Any) -> list:
+    return [tuple(getattr(leaf, "shape", ()))[1:] for leaf in _data.leaves(batch)]

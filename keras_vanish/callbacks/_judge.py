@@ -1,0 +1,257 @@
+"""When the guard looks into a run, and what it concludes. It changes nothing itself."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from keras_vanish import _progress
+from keras_vanish._evidence import Steps
+from keras_vanish._evidence.steps import LOSS
+from keras_vanish._fit.running import RunningFit
+from keras_vanish._rules import collapse, curve, outliers
+from keras_vanish._rules.curve import SHORT, Curve, Setback
+from keras_vanish.callbacks._good_states import GoodStates, State
+from keras_vanish.callbacks._inquiry import Attempt, Inquiry, Suspect, standing
+
+# A suspect is first looked at after this many steps, and again each time that its age doubles.
+_FIRST_LOOK = 96
+_MOST_LOOKS = 4
+# A model with this skill on ordinary batches was not wrecked, whatever another might reach.
+_UNHARMED = 0.8
+# Large targets get this share of the run, and this many whole epochs, to show that they are learned.
+_GRACE_SHARE = 1 / 3
+_GRACE_EPOCHS = 2
+# Pruning raises the loss on purpose, and its last round may show this many steps later.
+_PRUNING_SHOWS_FOR = 256
+# When no time is left to wait and see, this many steps must show a collapse.
+_FEW_STEPS = 3
+# A setback that could not be explained is left alone for this many steps, or its own length.
+_REST = 128
+
+
+class Collapse(NamedTuple):
+    """The weights went bad, and no batch is to blame."""
+
+    setback: Setback
+    good: State
+
+
+class Wreck(NamedTuple):
+    """A batch wrecked the model, and an attempt without such batches went well."""
+
+    step: Steps
+    good: State
+    limits: np.ndarray
+    attempt: Attempt
+
+
+class Judge:
+    """Follows one compiled model through one fit.
+
+    Attributes:
+        curve: The recent steps. Its layers are known once the first has been added.
+    """
+
+    def __init__(self, fit: RunningFit, step: int) -> None:
+        assert fit.recorder
+        self._fit, self._recorder = fit, fit.recorder
+        self.curve, self._sizes, self._states = Curve([]), outliers.SizeWatch(), GoodStates()
+        self._suspect: Suspect | None = None
+        self._first_step = self._step = step
+        self._last_wild_step = self._pruned_at = self._rest_until = -math.inf
+        self._good_steps = 0
+        self._constant: float | None = None
+        self._has_rolled_back = False
+        self._epoch_losses: list[float] = []
+        self._losses: list[tuple[float, int]] = []
+        self._recorder.changing.begin()
+        self._states.add(self._recorder.changing.variables(), step, self._sizes.usual)
+
+    def add(self, steps: Steps) -> None:
+        self.curve.layers = self.curve.layers or self._recorder.ring.table.names
+        self.curve.add(steps)
+        self._states.complete(self._recorder.changing.take_first_values())
+        self._step = self._recorder.step
+        self._good_steps += int((~steps.skipped).sum())
+        self._losses.append((steps.losses[~steps.skipped].sum(), int((~steps.skipped).sum())))
+        self._pruned_at = self._pruned_at if self._fit.is_settled else self._step
+        if (wild := self._sizes.sudden(steps)) and self._fit.recent:
+            self._last_wild_step = wild.numbers[-1]
+            suspects = self._sizes.uncleared(wild)
+            self._fit.recent.pin(int((suspects or wild).numbers[0]))
+            if suspects and not self._suspect:
+                self._open(suspects[:1])
+
+    def _open(self, step: Steps) -> None:
+        if not self.curve.rate_jumped(step.numbers[0]):
+            self._suspect = Suspect(step, step.numbers[0] + _FIRST_LOOK)
+            self._states.held = self._states.before(step.numbers[0]).step
+
+    def end_epoch(self) -> None:
+        total, count = np.sum([(0, 0), *self._losses], axis=0)
+        self._epoch_losses.append(total / count if count else math.nan)
+        self._losses = []
+
+    def widened(self, limits: np.ndarray) -> np.ndarray:
+        """Return limits that let a run go on whose data has changed, or whose loss is only shown."""
+        last = self.curve.between(self._step - 2 * SHORT)
+        if last.skipped.mean() > 0.5 and not outliers.is_fatal(last[last.skipped]).any():
+            if not np.isfinite(last.losses[last.skipped]).any():
+                return np.where(np.arange(len(limits)) == LOSS, np.inf, limits).astype("float32")
+            return np.maximum(limits, outliers.FINITE)
+        return limits
+
+    def keep_if_best(self) -> bool:
+        """Keep the present state if the run is at its best, and say whether it is."""
+        if not self.curve.note_best():
+            return False
+        if self._states.is_due(self._step) and self._step - self._last_wild_step > SHORT:
+            self._fit.synced_model()
+            self._states.add(self._recorder.changing.variables(), self._step, self._sizes.usual)
+        return True
+
+    def rewind(self, good: State) -> None:
+        self._states.drop_after(good.step)
+        self._sizes.rewind(good.usual)
+        self.curve.rewind()
+        self._suspect, self._good_steps, self._has_rolled_back = None, 0, True
+        self._rest_until = -math.inf
+
+    def review(self, limits: np.ndarray) -> Collapse | Wreck | None:
+        """Look into whatever has had enough time to show its consequences."""
+        if not (setback := self.curve.setback()):
+            self._rest_until = -math.inf
+        elif collapse.is_ripe(setback) and self._step >= self._rest_until:
+            if found := self._look_into(setback, limits):
+                return found
+            self._rest_until = self._step + max(_REST, setback.length)
+        if self._suspect and self._step >= self._suspect.due:
+            return self._look_at_suspect(self._suspect)
+        return None
+
+    def quick_look(self, limits: np.ndarray) -> Collapse | Wreck | None:
+        """A stopper or a checkpoint must not meet a spike that is only a few steps old."""
+        setback = self.curve.setback(_FEW_STEPS)
+        return self._look_into(setback, limits) if setback and setback.is_spike else None
+
+    def last_look(self, limits: np.ndarray) -> Collapse | Wreck | None:
+        """Judge the weights with which the fit would end."""
+        setback = self.curve.setback() or self.curve.setback(_FEW_STEPS) or self.curve.last_steps()
+        if setback and (found := self._look_into(setback, limits, is_over=True)):
+            return found
+        return self._suspect and self._look_at_suspect(self._suspect, is_over=True)
+
+    def _inquiry(self, step: int) -> Inquiry | None:
+        recent = self._fit.recent
+        # If no step was made since the last rollback, the weights are the good ones.
+        if not (self._good_steps and recent and recent.after(-1)):
+            return None
+        return Inquiry(self._fit, recent, self._states.before(step), step)
+
+    def _look_into(
+        self, setback: Setback, limits: np.ndarray, is_over: bool = False
+    ) -> Collapse | Wreck | None:
+        if self._step - self._pruned_at < _PRUNING_SHOWS_FOR and not (
+            setback.is_stuck or setback.is_spike
+        ):
+            self.curve.accept()
+            return None
+        if not self._is_grave(setback) or not (inquiry := self._inquiry(setback.onset.step)):
+            return None
+        culprit = self._culprit(setback, inquiry, limits)
+        if culprit == "data":
+            self.curve.accept()
+        if culprit != "weights":
+            return None
+        before = self.curve.between(inquiry.good.step, setback.onset.step + SHORT)
+        wild = before[outliers.is_wild(before, inquiry.limits) & ~before.skipped][:1]
+        if wild and not self.curve.rate_jumped(step := int(wild.numbers[0])):
+            if not setback.is_fatal and inquiry.has_large_targets(step):
+                self._widen_scale()
+                if not is_over or self._culprit(setback, inquiry, limits) != "weights":
+                    return None
+                return Collapse(setback, inquiry.good)
+            attempt = inquiry.attempt(self._step - inquiry.good.step, inquiry.limits, [])
+            then = curve.median(inquiry.old.losses)
+            if attempt and attempt.level < then + self._least_rise(setback):
+                return Wreck(wild, inquiry.good, inquiry.limits, attempt)
+        return Collapse(setback, inquiry.good)
+
+    def _is_grave(self, setback: Setback) -> bool:
+        """Set the scale of the loss by a constant prediction, and say whether the setback counts."""
+        if setback.onset.kind == "dead_units":
+            skill = standing(self._fit).skill
+            return not (math.isnan(skill) or _progress.learned(skill))
+        if self._constant is None:
+            self._constant = standing(self._fit).constant
+            self.curve.start = float(np.fmax(self.curve.start, self._constant))
+        is_a_game = len(self._recorder.optimizers) > 1
+        return collapse.is_plain(setback, is_a_game) or not (
+            is_a_game or math.isnan(self._constant)
+        )
+
+    def _least_rise(self, setback: Setback) -> float:
+        share = curve.share_that_counts(setback.at_a_new_rate or self._has_rolled_back)
+        return share * curve.gain(self.curve.start, self.curve.best)
+
+    def _culprit(self, setback: Setback, inquiry: Inquiry, limits: np.ndarray) -> collapse.Culprit:
+        if setback.onset.kind == "dead_units":
+            layer = self.curve.layers.index(str(setback.onset.layer))
+            return "weights" if (inquiry.old.norms[:, layer] > 0).any() else "data"
+        old, new = (
+            np.where(outliers.fails(steps, limits), np.inf, steps.losses)
+            for steps in (inquiry.old, inquiry.new)
+        )
+        return collapse.blame(old, new, self.curve.best, self._least_rise(setback))
+
+    def _widen_scale(self) -> None:
+        """Where a few large targets make up most of the loss, ordinary batches count for less."""
+        steps = self.curve.between(0)
+        self.curve.start = float(np.fmax(self.curve.start, steps.losses[~steps.skipped].mean()))
+
+    def _close(self, suspect: Suspect) -> None:
+        self._sizes.clear(suspect.step, self._step)
+        self._suspect = self._states.held = None
+
+    def _look_at_suspect(self, suspect: Suspect, is_over: bool = False) -> Wreck | None:
+        if not (inquiry := self._inquiry(suspect.number)):
+            return None
+        suspect.due = 2 * self._step - suspect.number
+        if not suspect.looks:
+            suspect.limits, suspect.ordinary = inquiry.limits, inquiry.ordinary_batches()
+            if not outliers.is_wild(suspect.step, suspect.limits).any():
+                # The batches after it are like it.
+                self._suspect = self._states.held = None
+                return None
+        skill = standing(self._fit, suspect.ordinary).skill
+        if math.isnan(skill) or skill >= _UNHARMED or len(suspect.looks) == _MOST_LOOKS:
+            self._close(suspect)
+            return None
+        if not suspect.looks:
+            suspect.has_large_targets = inquiry.has_large_targets(suspect.number)
+        suspect.looks.append((self._step, skill))
+        steps = len(self._fit.epochs) * (self._fit.steps or math.inf)
+        if suspect.has_large_targets:
+            self._widen_scale()
+            end_of_grace = self._first_step + max(
+                _GRACE_SHARE * steps, _GRACE_EPOCHS * (self._fit.steps or math.inf) + 1
+            )
+            if self._step < end_of_grace and not is_over:
+                suspect.due = end_of_grace
+                return None
+            losses = self._epoch_losses
+            if len(losses) < _GRACE_EPOCHS or outliers.are_being_learned(losses):
+                self._close(suspect)
+                return None
+        if len(suspect.looks) < 2 and not is_over:
+            return None
+        then, earlier = suspect.looks[-2:][0]
+        left = 0 if is_over else (self._first_step + steps - self._step) / (self._step - then)
+        attempt = inquiry.attempt(self._step - inquiry.good.step, suspect.limits, suspect.ordinary)
+        skills = outliers.Skills(earlier, skill, attempt.skill if attempt else math.nan, left)
+        if attempt and skills.is_wrecked:
+            return Wreck(suspect.step, inquiry.good, suspect.limits, attempt)
+        if skills.is_telling and not skills.is_behind:
+            self._close(suspect)
+        return None
