@@ -9,7 +9,7 @@ from helpers import digits, fit, stack
 from keras.optimizers import Adam
 
 from keras_vanish._evidence import Steps
-from keras_vanish._rules import collapse, outliers
+from keras_vanish._rules import collapse
 from keras_vanish._rules.curve import Curve
 from keras_vanish._rules.pace import Pace
 from keras_vanish.callbacks import GradientMonitor
@@ -22,7 +22,7 @@ def steps(losses, rates=0.01, norms=1.0):
     count = len(losses)
     places = np.array([(step, *divmod(step, 100)) for step in range(count)])
     rates, norms = np.full(count, rates)[:, None], np.full((count, 3), norms)
-    return Steps(places, norms, np.array(losses, float), rates, np.zeros((count, 0)))
+    return Steps(places, norms, np.array(losses, float), rates, np.zeros((count, 0)), np.zeros(count, bool))
 
 
 def follow(run):
@@ -95,21 +95,31 @@ def jump(rate, loss=3):
 
 @pytest.mark.any_backend
 @pytest.mark.parametrize(
-    ("loss", "then", "now", "is_a_game", "expected"),
+    ("old", "new", "expected"),
     [
-        (3, 0.9, 0.0, False, (True, False)),
-        (3, 0.9, -np.inf, False, (True, False)),
-        (3, 0.1, 0.1, False, (False, True)),
-        # Rows in order of class: no weights suit the batches at hand, or those are all alike.
-        (3, -2.0, -6.0, False, (False, True)),
-        (3, np.nan, np.nan, False, (False, False)),
-        (30, -2.0, -60.0, False, (True, False)),
-        (30, np.nan, np.nan, False, (True, False)),
-        (30, np.nan, np.nan, True, (False, True)),
+        ([0.1], [2.3], "weights"),
+        ([0.1], [np.inf], "weights"),
+        ([2.3], [2.3], "data"),
+        ([np.inf], [np.inf], "data"),
+        # Ordered rows: the old weights suit only the part that is like their last batches.
+        ([9.0, 0.1, 0.1, 0.1], [2.3], "data"),
+        # It has healed since.
+        ([0.1], [0.2], "unknown"),
+        ([np.nan], [2.3], "unknown"),
     ],
 )
-def test_the_weights_are_blamed_only_if_old_ones_do_better(loss, then, now, is_a_game, expected):
-    assert collapse.blame(jump(0.01, loss), then, now, is_a_game) == expected
+def test_the_weights_are_blamed_only_if_old_ones_suit_all_batches_since(old, new, expected):
+    old, new = (np.repeat(losses, 24 // len(losses)) for losses in (old, new))
+    assert collapse.blame(old, new, best=0.1, least_rise=1.0) == expected
+
+
+@pytest.mark.any_backend
+def test_only_a_jump_of_the_rate_is_acted_on_before_the_run_could_heal():
+    assert collapse.is_ripe(jump(0.8)) and not collapse.is_ripe(jump(0.01))
+    age = np.arange(600) - 400
+    for fading, is_ripe in ((1.0, True), (0.985, False)):
+        losses = np.where(age >= 0, 0.1 + 30 * fading ** np.abs(age), FALLING)
+        assert collapse.is_ripe(follow(steps(losses)[:512])[1].setback()) == is_ripe
 
 
 @pytest.mark.any_backend
@@ -122,23 +132,13 @@ def test_the_cap_falls_to_a_rate_that_went_well_and_rises_only_when_that_is_safe
         return seen
 
     pace = Pace(1)
-    pace.lower(jump(0.01), 448)
+    pace.lower(jump(0.01), [0.01], 448)
     assert pace.caps == pytest.approx(0.0025)
     assert caps(pace, 0.01) == pytest.approx([0.005, np.inf])
     pace = Pace(1)
-    pace.lower(jump(0.8), 448)
+    pace.lower(jump(0.8), [0.01], 448)
     assert pace.caps == pytest.approx(0.01) and not caps(pace, 0.8)
     assert caps(pace, 0.03) == pytest.approx([0.02, 0.1])
-
-
-@pytest.mark.any_backend
-def test_a_first_step_is_wild_only_beside_the_later_ones():
-    def later(*signals):
-        return Steps(*[np.zeros((1, 1))] * 4, np.array([signals]) / (100 * peaks))
-
-    peaks = np.array([1e6, 3, 0.1])
-    assert outliers.peaks_without_the_first(later(5e5, 2, 0), peaks) is None
-    assert outliers.peaks_without_the_first(later(2, 2, 0), peaks) == pytest.approx([2, 2, 0.1])
 
 
 def test_the_monitor_tells_when_and_why_and_sees_units_die():

@@ -5,27 +5,21 @@ from pathlib import Path
 
 import keras
 import pytest
-from helpers import BACKEND, fit, regression, two_layers
+from helpers import fit, regression, two_layers
 
 import keras_vanish
-from keras_vanish._backend import keras_internals
+from keras_vanish import callbacks
+from keras_vanish._backend import keras_internals, keras_version
 
 PACKAGE = Path(keras_vanish.__file__).parent
-NAMES = {
-    "optimizer": "_backend_update_step _learning_rate _model_variables_moving_average "
-    "_get_current_learning_rate _trainable_variables _var_key _exclude_from_weight_decay "
-    " _exclude_from_weight_decay_pattern",
-    "variable": "_constraint _path _regularizer",
-    "layer": "_build_shapes_dict _flatten_layers _inbound_nodes _layers _metrics "
-    "_non_trainable_variables _outbound_nodes _get_call_context",
-    "model": "_call_has_training_arg _compile_config _compile_loss _compile_metrics _compute_loss "
-    "_eval_epoch_iterator _initial_epoch _should_eval",
+# Only some objects have these, and nothing is lost without them but an option or a detail.
+RARER_NAMES = {
+    "optimizer": "_exclude_from_weight_decay _exclude_from_weight_decay_pattern "
+    "_model_variables_moving_average",
+    "model": "_eval_epoch_iterator",
     "tensor": "_keras_history",
     "swap": "_ema_weights_in_model",
-    "graph": "_inputs_struct _outputs_struct _loss_tracker _nodes_by_depth _run_through_graph",
-    "loss": "_user_loss _user_loss_weights output_names",
     "metric": "_direction",
-    "hook": "_is_default",
     "lambda": "_output_shape",
 }  # fmt: skip
 
@@ -35,32 +29,62 @@ def test_the_names_exist():
     model = two_layers(keras.optimizers.SGD(use_ema=True))
     model.optimizer.exclude_from_weight_decay(var_names=["bias"])
     fit(model, regression(8))
+    graph = keras.Model(model.inputs, model.outputs)
+    assert keras_version.missing_names(model) == keras_version.missing_names(graph) == []
     owners = {
         "optimizer": model.optimizer,
-        "variable": model.weights[0],
-        "layer": model.layers[0],
         "model": model,
-        "graph": keras.Model(model.inputs, model.outputs),
-        "loss": model._compile_loss,
         "lambda": keras.layers.Lambda(abs),
         "metric": keras.metrics.AUC(),
-        "hook": keras.callbacks.Callback().on_train_batch_end,
         "tensor": model.outputs[0],
         "swap": keras.callbacks.SwapEMAWeights(),
     }
-    assert not [
-        n for key, names in NAMES.items() for n in names.split() if not hasattr(owners[key], n)
-    ]
-    for name in ("_get_state_sharding_spec", "_make_function") if BACKEND == "jax" else ():
-        assert hasattr(model, name)
+    for kind, names in RARER_NAMES.items():
+        assert [name for name in names.split() if not hasattr(owners[kind], name)] == []
 
 
 @pytest.mark.any_backend
 def test_the_list_is_complete():
-    used = set(
-        re.findall(r"\w\.(_[a-z]\w+)", (PACKAGE / "_backend/keras_internals.py").read_text())
-    )
-    assert used - {"_backend"} <= set(" ".join(NAMES.values()).split())
+    used = re.findall(r"\w\.(_[a-z]\w+)", (PACKAGE / "_backend/keras_internals.py").read_text())
+    checked = [name for names in keras_version.NAMES.values() for name in names]
+    assert set(used) - {"_backend"} <= {*checked, *" ".join(RARER_NAMES.values()).split()}
+
+
+@pytest.fixture
+def later_keras(monkeypatch):
+    monkeypatch.setitem(keras_version.NAMES, "optimizer", ("_renamed_since",))
+
+
+@pytest.mark.any_backend
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda model: fit(model, regression(), callbacks.TrainingGuard()),
+        lambda model: fit(model, regression(), callbacks.GradientMonitor()),
+        lambda model: fit(model, regression(), callbacks.MagnitudePruning()),
+        lambda model: keras_vanish.diagnose(model, *regression()),
+        lambda model: keras_vanish.repair(model, *regression()),
+        lambda model: keras_vanish.optimizers.GradientNoise().build(model.weights),
+    ],
+)
+def test_a_missing_name_is_told_before_the_first_step_with_the_versions_that_work(use, later_keras):
+    model = two_layers()
+    with pytest.raises(RuntimeError, match=r"lacks .*_renamed_since.*keras>=3.12,<3.17"):
+        use(model)
+    assert int(model.optimizer.iterations) == 0
+
+
+@pytest.mark.any_backend
+@pytest.mark.filterwarnings("ignore:PlateauStopping is not being called")
+def test_the_stopper_needs_no_undocumented_name(later_keras, monkeypatch):
+    for name in ("copy_of_loss", "compute_loss", "all_layers", "optimized_variables"):
+        monkeypatch.delattr(keras_internals, name)
+    monkeypatch.setattr(keras_internals, "_FIT_LOCALS", {"renamed_since"})
+    model, stopper = two_layers(), callbacks.PlateauStopping(patience=2, mode="max", verbose=0)
+    options = {"validation_data": regression(), "validation_freq": 2, "epochs": 20}
+    losses = fit(model, regression(), stopper, **options).history["val_loss"]
+    assert len(losses) == 3 and "_renamed_since" in stopper.message
+    assert model.evaluate(*regression(), 8, verbose=0) == pytest.approx(losses[0])
 
 
 @pytest.mark.in_step

@@ -121,8 +121,8 @@ def test_a_loop_of_the_users_own_is_served_and_told_what_it_loses():
 def test_kept_batches_are_bounded_and_span_the_epoch():
     batches = Batches()
     for index in range(1000):
-        if batches.is_due(None):
-            batches.keep((np.full((512, 2), index), None))
+        if batches.is_due():
+            batches.keep(None, (np.full((512, 2), index), None))
     assert [batch[0][0, 0] for batch in batches.kept] == list(range(0, 1000, 128))
 
 

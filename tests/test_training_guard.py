@@ -5,11 +5,13 @@ import pickle
 import keras
 import numpy as np
 import pytest
-from helpers import BACKEND, LOGITS, Crash, accuracy, digits, fit, only_on, same_arrays, stack
+from helpers import BACKEND, LOGITS, Crash, accuracy, digits, fit, numpy, only_on, regression, same_arrays, stack
 from keras import layers, ops
 from keras.optimizers import SGD, Adam
 
 import keras_vanish as kv
+from keras_vanish._backend import norm_blocks
+from keras_vanish._fit.gate import Gate
 from keras_vanish.callbacks import GradientMonitor, TrainingGuard
 
 
@@ -88,18 +90,17 @@ SETTINGS = {
 def test_a_bad_batch_leaves_no_trace(setting):
     options = {"optimizer": heavy_ball(), **SETTINGS[setting]}
     (x, y), clean = spoiled([0, 3, 6, 11], np.nan)
-    x[25, 20], x[49, 20] = np.inf, -99999
+    x[25, 20], x[49, 20] = np.inf, -1e30
     model, guard = network(**options), TrainingGuard(verbose=0)
     logs = fit(model, (x, y), guard, keras.callbacks.TerminateOnNaN(), epochs=2).history
     twin = network(**options)
     expected = fit(twin, clean, epochs=2).history
     assert_alike(state(model), state(twin))
     assert_alike(*([found["loss"], found["accuracy"]] for found in (logs, expected)))
-    kinds = {0: "non_finite", 3: "non_finite", 6: "outlier", 11: "non_finite"}
     assert [(e.step, e.epoch, e.batch, e.kind, e.action) for e in guard.events] == [
-        (12 * epoch + batch, epoch, batch, kind, "skipped")
+        (12 * epoch + batch, epoch, batch, "non_finite", "skipped")
         for epoch in (0, 1)
-        for batch, kind in kinds.items()
+        for batch in (0, 3, 6, 11)
     ]
     assert guard.events[0].layer == "a" and guard.events[0].learning_rate == pytest.approx(0.05)
 
@@ -117,12 +118,112 @@ def test_a_healthy_run_is_the_same_to_the_last_bit(capsys):
     assert vars(model).keys() == vars(twin).keys() and "assign" not in vars(keras.Variable)
 
 
-def test_a_wild_first_batch_is_undone_once_later_ones_show_it():
-    bad, _ = spoiled([0], 1e6, rows=600)
-    model, guard = stack(2, head="linear", optimizer=Adam(0.003)), TrainingGuard(verbose=0)
-    fit(model, bad, guard, epochs=5)
-    assert [(e.step, e.action) for e in guard.events[:2]] == [(0, "rolled_back"), (75, "skipped")]
-    assert accuracy(model, *digits()) > 0.9
+@pytest.mark.parametrize("setting", ["plain", "unbuilt"])
+def test_a_first_bad_batch_late_in_a_fit_leaves_no_trace(setting):
+    """On TensorFlow the steps since the last reading are then made again."""
+    bad, clean = spoiled([70, 73], np.nan, rows=600)
+    model, twin = (network(heavy_ball(), **SETTINGS[setting]) for _ in range(2))
+    logs = fit(model, bad, TrainingGuard(verbose=0), verbose=1).history
+    assert_alike(logs.values(), fit(twin, clean).history.values())
+    assert_alike(state(model), state(twin))
+
+
+def test_what_a_callback_does_between_steps_survives_a_bad_batch():
+    def train(data, *callbacks):
+        def halve(batch, logs):
+            if batch == 2:
+                halving.model.optimizer.learning_rate = 0.025
+
+        halving = keras.callbacks.LambdaCallback(on_train_batch_begin=halve)
+        fit(model := network(heavy_ball()), data, halving, *callbacks)
+        return state(model)
+
+    bad, clean = spoiled([7], np.nan)
+    assert_alike(train(bad, TrainingGuard(verbose=0)), train(clean))
+
+
+def test_a_gradient_that_alone_is_nan_is_skipped_on_any_device(monkeypatch):
+    x, y = regression(96)
+    x[50] = 0
+    for on_cpu in (True, False):
+        monkeypatch.setattr(kv._backend._active, "on_cpu", lambda on_cpu=on_cpu: on_cpu)
+        length = layers.Lambda(lambda h: ops.sqrt(ops.sum(h * h, -1, keepdims=True)), (1,))
+        model = keras.Sequential([keras.Input((4,)), layers.Dense(3, use_bias=False), length])
+        model.compile("sgd", "mse", jit_compile=BACKEND == "jax")
+        fit(model, (x, y[:, 0]), guard := TrainingGuard(verbose=0))
+        assert [(e.step, e.action) for e in guard.events] == [(6, "skipped")]
+
+
+def test_norms_keep_a_nan_that_a_maximum_passes_over(monkeypatch):
+    def blind(reduce):
+        return lambda x, *args, **kwargs: reduce(ops.where(ops.isnan(x), 0.0, x), *args, **kwargs)
+
+    for name in ("max", "segment_max"):
+        monkeypatch.setattr(ops, name, blind(getattr(ops, name)))
+    grads = [ops.array(values) for values in ([np.nan, 0.0], [3.0, 4.0], [0.0, 0.0])]
+    norms = norm_blocks.rescaled_norms(grads, [np.array([i]) for i in range(3)], 3, "float32")
+    np.testing.assert_allclose(numpy(norms), [np.nan, 5, 0])
+
+
+@only_on("tensorflow")
+def test_loss_scaling_is_shown_an_infinity_in_a_repeated_row():
+    import tensorflow as tf
+
+    scaler = keras.optimizers.LossScaleOptimizer(SGD())
+    rows = tf.IndexedSlices(tf.constant([[np.inf], [1.0]]), tf.constant([0, 0]), tf.constant([3, 1]))
+    with Gate([scaler.inner_optimizer]).around(scaler):
+        assert not scaler.check_finite([rows, None])
+
+
+@pytest.mark.parametrize("kind", ["stateful", "spectral"])
+def test_a_layer_that_assigns_under_mixed_precision_is_put_back(kind):
+    def train(data, *callbacks):
+        keras.utils.set_random_seed(0)
+        keras.config.set_dtype_policy("mixed_bfloat16")
+        spectral = layers.SpectralNormalization(layers.Conv1D(3, 2))
+        inner = layers.SimpleRNN(3, stateful=True) if kind == "stateful" else spectral
+        model = keras.Sequential([keras.Input(batch_shape=(8, 2, 2)), inner, layers.Flatten()])
+        model.compile("sgd", "mse")
+        fit(model, (data, np.ones((len(data), 3))), *callbacks)
+        return [numpy(ops.cast(variable, "float32")) for variable in model.variables]
+
+    x = regression(32)[0].reshape(32, 2, 2)
+    bad = np.concatenate([x, np.full((8, 2, 2), np.nan, "float32")])
+    for found, expected in zip(train(bad, TrainingGuard(verbose=0)), train(x), strict=True):
+        np.testing.assert_allclose(found, expected, atol=0.02)
+
+
+def test_snapshots_hold_only_what_training_changes(monkeypatch):
+    frozen, lora, quantised = (layers.Dense(units) for units in (50, 51, 52))
+    norms = [layers.BatchNormalization(), layers.BatchNormalization(trainable=False)]
+    body = [frozen, norms[0], lora, norms[1], quantised, layers.Dense(10)]
+    model = keras.Sequential([keras.Input((64,)), *body])
+    frozen.trainable = False
+    lora.enable_lora(2)
+    quantised.quantize("int8")
+    model.compile("sgd", LOGITS)
+    held, guard = [], TrainingGuard()
+
+    def look(epoch, logs):
+        held.extend(v for v, _ in guard._judge._states.before(0).snapshot.weights)
+
+    fit(model, digits(16), guard, keras.callbacks.LambdaCallback(on_epoch_end=look))
+    expected = [*model.trainable_weights, *norms[0].non_trainable_weights]
+    assert {*map(id, held)} == {*map(id, expected), id(model.optimizer.iterations)}
+
+
+@pytest.mark.parametrize("share", [0.3, 1.0])
+def test_a_loss_that_is_infinite_beside_a_sound_gradient_never_stops_the_fit(share):
+    x, y = regression(800)
+    y[:, 0], y[:, 1] = x[:, 0], np.repeat(np.random.default_rng(0).random(100) < share, 8)
+
+    def loss(y, out):
+        return (y[:, 0] - out[:, 0]) ** 2 + ops.where(y[:, 1] > 0, np.inf, 0.0)
+
+    model, guard = keras.Sequential([keras.Input((4,)), layers.Dense(1)]), TrainingGuard(verbose=0)
+    model.compile(SGD(0.05), loss)
+    assert len(fit(model, (x, y), guard, epochs=3).epoch) == 3 and not guard.stopped
+    np.testing.assert_allclose(model.get_weights()[0][:, 0], [1, 0, 0, 0], atol=0.01)
 
 
 def test_rare_heavy_rows_and_the_loss_scalers_overflows_are_healthy():

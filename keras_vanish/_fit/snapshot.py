@@ -30,10 +30,6 @@ class Snapshot:
             found.setdefault(id(pair[0]), pair)
         return Snapshot(list(found.values()))
 
-    def only(self, variables: list[keras.Variable]) -> "Snapshot":
-        wanted = set(map(id, variables))
-        return Snapshot([pair for pair in self.weights if id(pair[0]) in wanted])
-
     def restore(self, model: keras.Model) -> None:
         # `fit` ends by copying the moving averages over the weights, so those go back too.
         # Averages that the snapshot holds itself come later in it.

@@ -15,8 +15,11 @@ from keras_vanish._evidence.steps import LOSS, SIZES
 # The limits of a step's sizes: those that every finite step meets, and those that none does.
 FINITE = np.full(len(SIZES), np.finfo("float32").max, "float32")
 HALTED = np.full(len(SIZES), -1.0, "float32")
+UNKNOWN = np.full(len(SIZES), np.nan)
 # A step is wild at this many times the usual size. Below it, one step does no lasting damage.
 WILD = 30.0
+# More than this share of the batches are a part of the data, and no outliers.
+MOST_WILD = 0.25
 # A size is usual once it is the median of this many steps in a row.
 _SUSTAINED = 5
 # After a suspect was cleared, the next must be this many times as large, for a while.
@@ -34,13 +37,27 @@ _BEING_LEARNED = 0.01
 
 
 def usual_sizes(steps: Steps) -> np.ndarray:
-    """Return the largest sizes that lasted. A size that was never above zero has no usual value."""
-    sizes = steps.sizes[np.isfinite(steps.sizes).all(axis=1)]
-    if not len(sizes):
-        return np.full(len(SIZES), np.nan)
+    """Return the largest sizes that lasted for some steps in a row."""
+    if not len(sizes := _finite_sizes(steps)):
+        return UNKNOWN
     windows = np.lib.stride_tricks.sliding_window_view(sizes, min(_SUSTAINED, len(sizes)), 0)
-    usual = np.sort(windows)[..., (windows.shape[-1] - 1) // 2].max(axis=0)
-    return np.where(usual > 0, usual, np.nan)
+    return _known(np.sort(windows)[..., (windows.shape[-1] - 1) // 2].max(axis=0))
+
+
+def common_sizes(steps: Steps) -> np.ndarray:
+    """Return the sizes that all but the few wild steps stay within."""
+    if not len(sizes := _finite_sizes(steps)):
+        return UNKNOWN
+    return _known(np.quantile(sizes, 1 - MOST_WILD, axis=0, method="lower"))
+
+
+def _finite_sizes(steps: Steps) -> np.ndarray:
+    return steps.sizes[np.isfinite(steps.sizes).all(axis=1)]
+
+
+def _known(sizes: np.ndarray) -> np.ndarray:
+    """A size of zero, as of the gradient while loss scaling overflows, sets no limit."""
+    return np.where(sizes > 0, sizes, np.nan)
 
 
 def limits_for(usual: np.ndarray) -> np.ndarray:
@@ -69,7 +86,7 @@ class SizeWatch:
     """
 
     def __init__(self) -> None:
-        self.usual = np.full(len(SIZES), np.nan)
+        self.usual = UNKNOWN
         self._last: Steps | None = None
         self._cleared, self._cleared_until = np.zeros(len(SIZES)), 0
 

@@ -22,8 +22,6 @@ from keras_vanish.callbacks._good_states import State
 _COMPARED_STEPS = 48
 # A second attempt trains for at most this many passes over the recent batches.
 _MOST_PASSES = 4
-# If a second attempt skips more than this share, a few odd batches were not the trouble.
-_MOST_SKIPPED = 0.25
 # A suspect's targets are measured among this many ordinary batches.
 _COMPANIONS = 7
 
@@ -76,12 +74,10 @@ class Inquiry:
     @cached_property
     def old(self) -> Steps:
         """The figures of the good weights. A loss that a counter has switched on stays on."""
-        weights = self.good.snapshot.only(self._model.trainable_variables)
-        found = self._replay.evaluate(weights, self._compared)
-        # What is broken may be statistics or a codebook, and not the weights.
-        if outliers.is_fatal(found).all():
-            found = self._replay.evaluate(self.good.snapshot, self._compared)
-        return found
+        trainable = set(map(id, self._model.trainable_variables))
+        kept = self.good.snapshot.weights
+        weights = Snapshot([(v, value) for v, value in kept if value.ndim or id(v) in trainable])
+        return self._replay.evaluate(weights, self._compared)
 
     @cached_property
     def new(self) -> Steps:
@@ -90,7 +86,7 @@ class Inquiry:
     @cached_property
     def limits(self) -> np.ndarray:
         """The sizes that ordinary batches stay within, before the step and after it."""
-        return outliers.limits_for(np.fmax(self.good.usual, outliers.usual_sizes(self.old)))
+        return outliers.limits_for(np.fmax(self.good.usual, outliers.common_sizes(self.old)))
 
     def ordinary_batches(self) -> list:
         batches = self._recent.batches(self._compared).values()
@@ -114,7 +110,7 @@ class Inquiry:
         calls: list[Call] = list(islice(cycle(self._calls), max(count, 1)))
         with self._replay.starting_from(self.good.snapshot):
             made = self._replay.train(calls, limits)
-            if made.skipped.mean() > _MOST_SKIPPED and not outliers.is_fatal(self.old).any():
+            if made.skipped.mean() > outliers.MOST_WILD and not outliers.is_fatal(self.old).any():
                 return None
             last = made[~made.skipped][-_COMPARED_STEPS:]
             skill = standing(self._fit, ordinary).skill if ordinary else math.nan
