@@ -21,7 +21,7 @@ y[:180] = np.random.default_rng(0).integers(10, size=180)
 remedies = {
     "none": ({}, []),
     "early stopping": ({}, [kv.callbacks.PlateauStopping()]),
-    "noisy samples": ({"input_noise": 0.3}, []),
+    "noisy samples": ({"input_noise": 0.8}, []),
     "pruning to 95%": ({}, [kv.callbacks.MagnitudePruning(0.95)]),
 }
 for name, (options, callbacks) in remedies.items():

@@ -16,7 +16,7 @@ _WHAT_HAPPENED = {
     "collapse": "the loss jumped from {usual_loss:.3g} to {loss:.3g}",
     "dead_units": "the gradient fell to zero",
     "non_finite": "a value was not finite",
-    "outlier": "a batch was far out of line, with a loss of {loss:.3g}",
+    "outlier": "the values of a batch were far out of line",
     "recovered": "the run was at its best again",
 }
 # A smaller change of the rate is that of an ordinary schedule.

@@ -22,7 +22,9 @@ def steps(losses, rates=0.01, norms=1.0):
     count = len(losses)
     places = np.array([(step, *divmod(step, 100)) for step in range(count)])
     rates, norms = np.full(count, rates)[:, None], np.full((count, 3), norms)
-    return Steps(places, norms, np.array(losses, float), rates, np.zeros((count, 0)), np.zeros(count, bool))
+    return Steps(
+        places, norms, np.array(losses, float), rates, np.zeros((count, 0)), np.zeros(count, bool)
+    )
 
 
 def follow(run):

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import sys
 
 import keras
 import numpy as np
@@ -10,12 +11,15 @@ from helpers import fit, numpy, only_on, regression, same_arrays, two_layers
 from keras import layers
 
 import keras_vanish as kv
+from keras_vanish._backend import keras_internals
 
 LAYERS = {
     "DeepStack": lambda **k: kv.layers.DeepStack(5, "gelu", recompute=True, total_depth=9, **k),
+    "Dense": lambda **k: kv.layers.Dense(3, **k),
     "DenseBlock": lambda **k: kv.layers.DenseBlock(
         3, layers.LeakyReLU(0.1), "he_uniform", "after", 0.1, **k
     ),
+    "Normalization": lambda **k: kv.layers.Normalization(**k),
     "ResidualConv2D": lambda **k: kv.layers.ResidualConv2D(3, strides=2, activation="prelu", **k),
     "ResidualDense": lambda **k: kv.layers.ResidualDense(
         3, keras.activations.tanh, rezero=True, preactivation=False, **k
@@ -44,7 +48,15 @@ def around(name):
 
 
 def test_the_suite_covers_the_public_api():
-    assert set(LAYERS) == set(kv.layers.__all__) and set(MODELS) == set(kv.models.__all__)
+    assert set(LAYERS) == set(kv.layers.__all__)
+    assert {*MODELS, "to_stock"} == set(kv.models.__all__)
+
+
+@pytest.mark.any_backend
+@pytest.mark.parametrize("name", MODELS)
+def test_no_layer_pretends_to_be_one_of_keras(name):
+    for kind in map(type, keras_internals.all_layers(MODELS[name]())):
+        assert getattr(sys.modules[kind.__module__], kind.__name__) is kind
 
 
 @pytest.mark.parametrize(
@@ -68,7 +80,8 @@ def test_train_save_and_load(name, tmp_path):
     assert same_arrays(model.optimizer.variables, loaded.optimizer.variables)
 
 
-@pytest.mark.parametrize("name", LAYERS)
+# Normalization keeps out of mixed precision.
+@pytest.mark.parametrize("name", [name for name in LAYERS if name != "Normalization"])
 def test_dtype_shape_and_freezing(name):
     layer = LAYERS[name](dtype="mixed_float16", trainable=False)
     output = layer(IMAGES[0])
@@ -97,6 +110,9 @@ def test_callbacks_cause_no_retrace(name):
 
 GOOD = {
     "role": "turn",
+    "weight": "bias",
+    "cell": "gru",
+    "steps": 9,
     "input_shape": (4, 4),
     "outputs": 2,
     "units": 4,
@@ -110,7 +126,8 @@ BAD = {
     "sample": "rows",
     "cell": "rnn",
     "model_or_layer": "lstm",
-    "steps": 1,
+    "steps": 0,
+    "weight": "gain",
     "class_weight": [1, 2],
     "role": "middle",
     "sample_weight": "heavy",
@@ -132,6 +149,8 @@ PUBLIC = [
     getattr(module, name)
     for module in (kv.callbacks, kv.initializers, kv.layers, kv.models, kv.optimizers)
     for name in module.__all__
+    # Its arguments are those of Keras's layer, which checks them.
+    if name != "Dense"
 ] + [kv.compare, kv.diagnose, kv.repair]
 
 

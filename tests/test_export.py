@@ -1,10 +1,12 @@
 """Models leave Python, and come back from older releases, with the same predictions."""
 
+import zipfile
 from pathlib import Path
 
 import keras
 import numpy as np
 import pytest
+from fixtures.make_builders import BUILDERS
 from helpers import BACKEND, fit, numpy, only_on, regression
 from keras import layers
 
@@ -91,3 +93,56 @@ def test_weights_of_format_1_load_and_stay_right_when_saved_again(name, build, t
         np.testing.assert_allclose(
             numpy(each(x)), np.load(OLD / "predictions.npz")[name], atol=1e-5
         )
+
+
+@pytest.mark.parametrize("name", BUILDERS)
+@pytest.mark.parametrize("release", ["0.3.0", "0.4.0"])
+def test_a_builders_files_of_each_release_predict_as_they_did(release, name):
+    folder = OLD.parent / release / "builders"
+    saved, model = np.load(folder / "predictions.npz"), BUILDERS[name]()
+    model.load_weights(folder / f"{name}.weights.h5")
+    for each in (model, keras.saving.load_model(folder / f"{name}.keras", compile=False)):
+        if release < "0.4":
+            each(saved["x"] + 1000, training=True)  # This must not move the statistics.
+        np.testing.assert_allclose(numpy(each(saved["x"])), saved[name], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: kv.models.mlp((3, 2), 2, 2, 4),
+        pytest.param(
+            lambda: keras.Sequential(
+                [
+                    keras.Input((3, 2)),
+                    kv.models.recurrent((3, 2), 6, width=4, cell="lstm"),
+                    kv.models.residual_mlp(6, 4, 3, 4, "prelu", rezero=True, preactivation=False),
+                    kv.models.mlp(4, 4, 7, 4, "tanh"),
+                    kv.models.residual_mlp(4, 4, 7, 4, layers.LeakyReLU(0.1)),
+                    kv.layers.DenseBlock(4),
+                    kv.layers.ShapedActivation("relu"),
+                    layers.Reshape((2, 2)),
+                    kv.models.resnet((2, 2), 2, 3, 2),
+                ]
+            ),
+            marks=pytest.mark.any_backend,
+        ),
+    ],
+)
+def test_a_stock_copy_predicts_the_same_from_a_file_that_needs_only_keras(build, tmp_path):
+    model, path = build(), tmp_path / "model.keras"
+    x = np.random.default_rng(0).normal([5, 0], [2, 1e-10], (32, 3, 2)).astype("f")
+    x[3, 0, 0], x[:, 1, 0] = -999999, 4
+    model(x, training=True)
+    x[:, 1, 0] = 6
+    kv.models.to_stock(model).save(path)
+    assert b"vanish" not in zipfile.ZipFile(path).read("config.json")
+    expected, found = (numpy(each(x)) for each in (model, keras.saving.load_model(path)))
+    assert expected.std(0).min() > 0.001
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+@pytest.mark.any_backend
+def test_a_stack_that_is_too_deep_for_stock_layers_is_refused():
+    with pytest.raises(ValueError, match=r"recursion limit.*model\.export"):
+        kv.models.to_stock(kv.models.mlp(2, 2, 1000, 2))

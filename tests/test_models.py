@@ -1,4 +1,5 @@
-import zipfile
+import copy
+import pickle
 from functools import partial
 
 import keras
@@ -23,10 +24,10 @@ def kernels(model):
     return [w for w in model.weights if w.name == "kernel" and "shortcut" not in w.path]
 
 
-def test_a_shallow_mlp_is_stock_layers():
+def test_a_shallow_mlp_is_a_plain_chain():
     model = mlp((4, 4), 3, width=[8, 5], dropout=0.1, input_noise=0.2)
     block = ["Dense", "Activation", "Dropout"]
-    assert kinds(model) == ["GaussianNoise", "Flatten", "Normalization", *block, *block, "Dense"]
+    assert kinds(model) == ["Flatten", "Normalization", "GaussianNoise", *block, *block, "Dense"]
     assert kinds(mlp(4, 3, 1, activation="sigmoid"))[2] == "LayerNormalization"
     assert [tuple(w.shape) for w in kernels(model)] == [(16, 8), (8, 5), (5, 3)]
     assert not model.compiled and model.layers[-1].activation is keras.activations.linear
@@ -151,21 +152,72 @@ def test_batches_of_one_train():
     assert accuracy(model, x[1::2], y[1::2]) > 0.75
 
 
-@pytest.mark.parametrize("size", [1, 7, 200])
-def test_the_inputs_are_standardised_however_they_are_batched(size):
-    x = np.random.default_rng(0).normal([5, -900, 0, 0], [20, 30, 20, 0], (200, 4)).astype("f")
-    layer = mlp(4, 1).get_layer("standardise")
-    for start in range(0, 200, size):
-        layer(x[start : start + size], training=True)
-    layer(x * np.nan, training=True)
-    mean, variance, count = layer.get_weights()
-    np.testing.assert_allclose(mean, x.mean(0), rtol=1e-4, atol=1e-4)
-    np.testing.assert_allclose(variance[:3], x.var(0)[:3], rtol={1: 0.4, 7: 0.1, 200: 1e-4}[size])
-    # A floor keeps the constant feature from being blown up when it does change.
-    assert count == 200 and 40 < variance[3] < 400
-    layer.count.assign(2**14)
-    layer(x + 100, training=True)
-    assert same_arrays(layer.get_weights()[:2], [mean, variance])
+def reloaded(model, folder):
+    model.save(folder / "model.keras")
+    return keras.saving.load_model(folder / "model.keras")
+
+
+COPIES = [
+    lambda model, _: keras.models.clone_model(model),
+    lambda model, _: copy.deepcopy(model),
+    lambda model, _: pickle.loads(pickle.dumps(model)),
+    reloaded,
+]
+
+
+@pytest.mark.any_backend
+@pytest.mark.parametrize(
+    ("seed", "build"),
+    [
+        (0, partial(kv.models.recurrent, cell="lstm")),
+        (1, partial(mlp, depth=8)),
+        (2, residual_mlp),
+        (3, partial(resnet, depth=3)),
+    ],
+)
+def test_a_copy_of_a_fresh_model_trains_as_the_original(seed, build, tmp_path):
+    random = np.random.default_rng(seed)
+    x = random.normal(size=(16, 4, 2)) * 10 ** random.uniform(-3, 3, 2) + random.normal(0, 50, 2)
+    data = x.astype("f"), random.integers(3, size=16)
+    model = build((4, 2), 3, width=4, seed=seed)
+    twin = COPIES[seed](model, tmp_path)
+    twin.compile("sgd", SPARSE)
+    with pytest.raises(REFUSED, match="from_logits=True"):
+        fit(twin, data)
+    for each in (model, twin):
+        each.compile("sgd", LOGITS)
+        fit(each, data)
+    assert same_arrays(model.get_weights(), twin.get_weights())
+    features = twin.get_layer("standardise").get_weights()[0]
+    assert features.mean() == pytest.approx(x.mean(), rel=1e-3)
+
+
+@pytest.mark.any_backend
+@pytest.mark.parametrize(("cell", "gates", "forget"), [("gru", 3, 0), ("lstm", 4, 1)])
+def test_a_clone_without_a_seed_draws_new_chrono_biases_and_gate_gains(cell, gates, forget):
+    model = kv.models.recurrent((101, 8), 1, width=200, cell=cell)
+    (kernel, _, bias), other = (
+        each.get_layer(f"{cell}_1").get_weights()
+        for each in (keras.models.clone_model(model), model)
+    )
+    spans = np.exp(bias.reshape(-1, 200)[forget])
+    assert (spans[:50] == 1).all() and spans[50:].mean() == pytest.approx(50.5, abs=8)
+    sizes = np.abs(kernel).reshape(8, gates, 200) / np.sqrt(6 / (8 + gates * 200))
+    assert sizes[:, forget, 50:].max() == pytest.approx(3, abs=0.05)
+    assert max(sizes[..., :50].max(), sizes[:, -1].max()) == pytest.approx(1, abs=0.01)
+    assert not np.array_equal(bias, other[2])
+
+
+@pytest.mark.any_backend
+@pytest.mark.parametrize("build", [mlp, residual_mlp])
+def test_a_shallow_default_starts_better_than_he_kernels_and_zero_biases(build):
+    x = np.random.default_rng(0).uniform(-1.7, 1.7, (6400, 2)).astype("float32")
+    y, errors = np.cos(5 * np.linalg.norm(x, axis=1)), []
+    for normalization in ("auto", None):
+        model = build(2, 1, 4, 32, normalization=normalization, seed=0)
+        model.compile("adam", "mse", steps_per_execution=100)
+        errors.append(fit(model, (x, y), epochs=4, batch_size=64).history["loss"][-1])
+    assert errors[0] < 0.75 * errors[1]
 
 
 @pytest.mark.parametrize(
@@ -219,18 +271,6 @@ def test_diagnose_names_the_fault_that_fit_refuses():
     model = mlp(64, 10, depth=1)
     model.compile("adam", SPARSE)
     assert kv.diagnose(model, *digits(64)).findings[0].kind == "output_mismatch"
-
-
-@pytest.mark.any_backend
-def test_a_shallow_mlp_loads_without_this_package(tmp_path):
-    model, (x, y) = mlp(64, 10), digits(64)
-    model.compile("adam", LOGITS)
-    fit(model, (x * 200, y))
-    model.save(tmp_path / "model.keras")
-    assert b"vanish" not in zipfile.ZipFile(tmp_path / "model.keras").read("config.json")
-    loaded = keras.saving.load_model(tmp_path / "model.keras")
-    assert all(type(layer) is getattr(layers, type(layer).__name__) for layer in loaded.layers)
-    np.testing.assert_allclose(numpy(loaded(x * 200)), numpy(model(x * 200)), atol=1e-5)
 
 
 @pytest.mark.any_backend

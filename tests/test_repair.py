@@ -503,3 +503,16 @@ def test_a_fault_in_the_data_is_returned_as_the_line_to_change():
     result = kv.repair(stack(1), X, Y.astype(str))
     assert str(result).startswith("The model still fails. No changes.")
     assert "# Change in your own code: y = np.unique" in result.code
+
+
+@pytest.mark.any_backend
+def test_the_code_of_a_repaired_builder_standardises_as_the_copy_does():
+    x, y = X.reshape(-1, 8, 8) * 50, 1e5 * SUMS
+    model = kv.models.mlp((8, 8), 1, depth=2, seed=0)
+    model.compile("adam", "mse")
+    result = kv.repair(model, x, y, epochs=3, seed=0)
+    assert result.changes and "kv.layers.Normalization(" in result.code
+    rebuilt = from_code(result, x, y)
+    rebuilt.set_weights(result.model.get_weights())
+    found, expected = (numpy(each(x, training=True)) for each in (rebuilt, result.model))
+    np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1)

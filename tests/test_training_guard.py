@@ -5,7 +5,19 @@ import pickle
 import keras
 import numpy as np
 import pytest
-from helpers import BACKEND, LOGITS, Crash, accuracy, digits, fit, numpy, only_on, regression, same_arrays, stack
+from helpers import (
+    BACKEND,
+    LOGITS,
+    Crash,
+    accuracy,
+    digits,
+    fit,
+    numpy,
+    only_on,
+    regression,
+    same_arrays,
+    stack,
+)
 from keras import layers, ops
 from keras.optimizers import SGD, Adam
 
@@ -170,7 +182,9 @@ def test_loss_scaling_is_shown_an_infinity_in_a_repeated_row():
     import tensorflow as tf
 
     scaler = keras.optimizers.LossScaleOptimizer(SGD())
-    rows = tf.IndexedSlices(tf.constant([[np.inf], [1.0]]), tf.constant([0, 0]), tf.constant([3, 1]))
+    rows = tf.IndexedSlices(
+        tf.constant([[np.inf], [1.0]]), tf.constant([0, 0]), tf.constant([3, 1])
+    )
     with Gate([scaler.inner_optimizer]).around(scaler):
         assert not scaler.check_finite([rows, None])
 
@@ -273,7 +287,7 @@ def test_many_bad_batches_stop_the_run_and_point_at_the_data(capsys):
     assert (guard.events[-1].kind, guard.events[-1].action) == ("bad_data", "stopped")
     assert "Check the data" in guard.stopped and all(np.isfinite(a).all() for a in state(model))
     lines = capsys.readouterr().out.splitlines()
-    assert len(lines) == 5 and "19 batches were skipped in epoch 1" in lines[1]
+    assert len(lines) == 4 and "19 batches were skipped by the end of epoch 1" in lines[1]
 
 
 def test_an_epoch_without_a_good_batch_has_no_loss_to_show():

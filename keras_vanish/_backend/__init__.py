@@ -40,6 +40,7 @@ buffers = _active.buffers
 compiled = _active.compiled
 compiled_loops = _active.compiled_loops
 compiled_once = _active.compiled_once
+cond = _active.cond
 gains_from_grouping = _active.gains_from_grouping
 group_norms = _active.group_norms
 host_view = _active.host_view
@@ -64,6 +65,7 @@ trace_context = _active.trace_context
 undoing_is_slow = _active.undoing_is_slow
 value_and_grad = _active.value_and_grad
 watch_global_randomness = _active.watch_global_randomness
+whole_batch = _active.whole_batch
 worker_mean = _active.worker_mean
 
 __all__ = ["Update", "intercepted", "keras_internals", "keras_version", "replaced"]

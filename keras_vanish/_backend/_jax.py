@@ -273,6 +273,18 @@ def replica_mean(tensor: Any) -> Any:
     return tensor
 
 
+def whole_batch(rows: Any) -> Any:
+    """Inside the step, join the rows of all replicas. Here a tensor is global already."""
+    return rows
+
+
+def cond(condition: Any, if_true: Callable, if_false: Callable) -> Any:
+    """As `keras.ops.cond`, which in eager JAX would compile both branches at every call."""
+    if isinstance(condition, jax.core.Tracer):
+        return keras.ops.cond(condition, if_true, if_false)
+    return if_true() if condition else if_false()
+
+
 def worker_mean(model: keras.Model, values: np.ndarray) -> np.ndarray:
     """Outside the step, return the mean over all workers, each of which must call this."""
     from jax.experimental import multihost_utils

@@ -118,6 +118,15 @@ def replica_mean(tensor: Any) -> Any:
     return replicas.all_reduce("MEAN", tensor) if replicas.num_replicas_in_sync > 1 else tensor
 
 
+def whole_batch(rows: Any) -> Any:
+    replicas = tf.distribute.get_replica_context()
+    return replicas.all_gather(rows, 0) if replicas and replicas.num_replicas_in_sync > 1 else rows
+
+
+def cond(condition: Any, if_true: Callable, if_false: Callable) -> Any:
+    return keras.ops.cond(condition, if_true, if_false)
+
+
 def worker_mean(model: keras.Model, values: np.ndarray) -> np.ndarray:
     strategy = model.distribute_strategy
     return strategy.reduce("MEAN", strategy.run(lambda: tf.constant(values)), None).numpy()

@@ -15,6 +15,7 @@ from keras_vanish._backend import keras_internals, norm_blocks, stateful
 from keras_vanish._backend.patching import replaced
 
 compiled = compiled_loops = compiled_once = stateful.eager
+cond = keras.ops.cond
 mask_dtype = stateful.mask_dtype
 one_device = outside_graphs = nullcontext
 Savepoint = None
@@ -109,6 +110,17 @@ def replica_mean(tensor: Any) -> Any:
     total = tensor.detach().clone()
     torch.distributed.all_reduce(total)
     return total / torch.distributed.get_world_size()
+
+
+def whole_batch(rows: Any) -> Any:
+    # Outside a parallel step, as in `diagnose`, a worker may be alone and would wait for ever.
+    parallel = torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()
+    if parallel is None:
+        return rows
+    # Unlike `all_gather`, this takes batches of different sizes.
+    parts: list[Any] = [None] * parallel.process_group.size()
+    torch.distributed.all_gather_object(parts, rows.cpu(), parallel.process_group)
+    return torch.cat([part.to(rows.device) for part in parts])
 
 
 def worker_mean(model: keras.Model, values: np.ndarray) -> np.ndarray:

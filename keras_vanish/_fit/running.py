@@ -337,8 +337,9 @@ class RunningFit:
             callback.on_train_begin(logs)
 
     def on_train_end(self, logs: dict | None = None) -> None:
-        # After a crash in the last epoch's hooks, a resumed fit has no epoch left to begin.
-        self.begin_epoch(keras_internals.resumed_epoch(self.model) or self.epochs.start)
+        if self.first_epoch is None:
+            # After a crash in the last epoch's hooks, a resumed fit has no epoch left to begin.
+            self.begin_epoch(keras_internals.resumed_epoch(self.model) or self.epochs.start)
         self._send("on_train_end", logs)
         self._release()
         for member in self.members:

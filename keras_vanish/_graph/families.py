@@ -10,7 +10,7 @@ from keras import layers
 
 from keras_vanish import _activations
 from keras_vanish._backend import keras_internals
-from keras_vanish.layers import DeepStack
+from keras_vanish.layers import DeepStack, Dense, Normalization
 
 _NOT_KERNELS = ("alpha", "beta", "bias", "embeddings", "gamma")
 # How the weights start that no suggestion is made for.
@@ -145,6 +145,11 @@ def of(layer: keras.Layer) -> Family:
     return next((family for family in FAMILIES if isinstance(inner(layer), family.classes)), _OTHER)
 
 
+def is_known(layer: keras.Layer) -> bool:
+    """Say whether a layer is Keras's own, or one of the two that a builder has at its ends."""
+    return keras_internals.is_stock(type(layer)) or type(layer) in (Dense, Normalization)
+
+
 def activation_of(layer: keras.Layer) -> str | None:
     """Name the last function that a layer applies, if it is known."""
     layer, family = inner(layer), of(layer).name
@@ -154,6 +159,6 @@ def activation_of(layer: keras.Layer) -> str | None:
         return _activations.name_of(layer)
     if family == "norm":
         return "linear"
-    if keras_internals.is_stock(type(layer)) and getattr(layer, "activation", None):
+    if is_known(layer) and getattr(layer, "activation", None):
         return _activations.name_of(layer.activation)
     return None

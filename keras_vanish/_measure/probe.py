@@ -13,10 +13,10 @@ from keras import ops, tree
 from keras_vanish import _backend
 from keras_vanish._backend import keras_internals
 from keras_vanish._data import to_numpy, to_tensors
-from keras_vanish._graph import structure
+from keras_vanish._graph import families, structure
 from keras_vanish._measure import yardstick
 from keras_vanish._measure.tracer import Tracer, Visit
-from keras_vanish.models import _logits
+from keras_vanish.layers import _logits
 
 # Without loss scaling, healthy float16 gradients round to zero.
 _HALF_LOSS_SCALE = 128.0
@@ -76,9 +76,7 @@ class Probe:
             if isinstance(x, keras.layers.RNN)
         ]
         is_known = all(
-            keras_internals.is_stock(type(x))
-            and x.supports_jit
-            and not isinstance(x, keras.layers.Lambda)
+            families.is_known(x) and x.supports_jit and not isinstance(x, keras.layers.Lambda)
             for x in inside
         )
         return (

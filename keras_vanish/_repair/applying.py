@@ -28,7 +28,7 @@ from keras_vanish._repair.edits import (
     Step,
 )
 from keras_vanish.initializers import from_data, over_time
-from keras_vanish.models import _logits
+from keras_vanish.layers import _logits
 
 _STATISTICS_BATCHES = 8
 

@@ -19,9 +19,12 @@ from keras_vanish._repair.result import Change
 from keras_vanish._repair.statements import indented
 from keras_vanish._rules import advice
 from keras_vanish.adapters import AdaptedLoss
+from keras_vanish.layers import Normalization
 
 
 def _needs_adapting(layer: keras.Layer) -> bool:
+    if isinstance(layer, Normalization):
+        return layer.is_fixed
     given = ("bin_boundaries", "mean", "vocabulary")
     return hasattr(layer, "adapt") and all(cloning.config_of(layer).get(k) is None for k in given)
 
@@ -81,7 +84,7 @@ class _Program:
         spelled: dict[str, str] = {}
         for step in self._steps:
             if type(layer).__name__ == step.name and all(
-                layer.get_config()[k] == step.arguments[k] for k in step.spelled
+                layer.get_config().get(k) == step.arguments[k] for k in step.spelled
             ):
                 self.setup += map(Line, step.setup)
                 spelled = dict(step.spelled)

@@ -9,15 +9,18 @@ _PLACES_NAMED = 3
 
 
 class GuardLog:
-    """Prints each action. After an epoch's first skipped batch, the rest are summed up."""
+    """Prints each action. Of skipped batches, it prints the first of each kind and then totals."""
 
     def __init__(self, events: list[Event], verbose: int) -> None:
         self.events, self._verbose = events, verbose
-        self._skips = 0
+        self._kinds: set[str] = set()
+        self._skips = self._skips_told = 0
 
     def skipped(self, event: Event) -> None:
-        self._skips += 1
-        self.add(event, "skipped", "The batch was skipped." if self._skips == 1 else "")
+        is_new = event.kind not in self._kinds
+        self._kinds.add(event.kind)
+        self._skips, self._skips_told = self._skips + 1, self._skips_told + is_new
+        self.add(event, "skipped", "The batch was skipped." if is_new else "")
 
     def add(self, event: Event, action: str, words: str) -> None:
         self.events.append(replace(event, action=action))
@@ -25,9 +28,10 @@ class GuardLog:
             self._say(f"{event.description()} {words}")
 
     def end_epoch(self, epoch: int) -> None:
-        if self._skips > 1:
-            self._say(f"{self._skips:,} batches were skipped in epoch {epoch + 1}.")
-        self._skips = 0
+        # The same bad rows come back in each epoch, so only a total that has doubled is news.
+        if self._skips >= 2 * max(self._skips_told, 1):
+            self._skips_told = self._skips
+            self._say(f"{self._skips:,} batches were skipped by the end of epoch {epoch + 1}.")
 
     def last_skipped(self) -> str:
         skipped = [event for event in self.events if event.action == "skipped"]

@@ -19,7 +19,7 @@ _FIRST_LOOK = 96
 _MOST_LOOKS = 4
 # A model with this skill on ordinary batches was not wrecked, whatever another might reach.
 _UNHARMED = 0.8
-# Large targets get this share of the run, and this many whole epochs, to show that they are learned.
+# Large targets get this share of the run, and this many whole epochs, in which to be learned.
 _GRACE_SHARE = 1 / 3
 _GRACE_EPOCHS = 2
 # Pruning raises the loss on purpose, and its last round may show this many steps later.
@@ -94,7 +94,7 @@ class Judge:
         self._losses = []
 
     def widened(self, limits: np.ndarray) -> np.ndarray:
-        """Return limits that let a run go on whose data has changed, or whose loss is only shown."""
+        """Return limits that let a run go on if its data has changed, or its loss is only shown."""
         last = self.curve.between(self._step - 2 * SHORT)
         if last.skipped.mean() > 0.5 and not outliers.is_fatal(last[last.skipped]).any():
             if not np.isfinite(last.losses[last.skipped]).any():
@@ -179,7 +179,7 @@ class Judge:
         return Collapse(setback, inquiry.good)
 
     def _is_grave(self, setback: Setback) -> bool:
-        """Set the scale of the loss by a constant prediction, and say whether the setback counts."""
+        """Set the loss's scale by a constant prediction, and say whether the setback counts."""
         if setback.onset.kind == "dead_units":
             skill = standing(self._fit).skill
             return not (math.isnan(skill) or _progress.learned(skill))

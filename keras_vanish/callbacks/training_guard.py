@@ -16,6 +16,7 @@ from keras_vanish._rules.curve import SHORT, Setback
 from keras_vanish._rules.pace import Pace
 from keras_vanish.callbacks._good_states import State
 from keras_vanish.callbacks._guard_log import GuardLog
+from keras_vanish.callbacks._inquiry import Attempt
 from keras_vanish.callbacks._judge import Collapse, Judge, Wreck
 from keras_vanish.history import Event
 
@@ -24,7 +25,7 @@ _FEWEST_STEPS, _MOST_STEPS = 200, 1000
 # Rollbacks count as repeated unless this many steps lie between them.
 _FORGIVEN_AFTER = 1000
 # What a pickle holds. The rest belongs to one fit.
-_PICKLED = ("max_bad_share", "max_rollbacks", "verbose", "events", "stopped")
+_PICKLED = ("max_bad_share", "max_rollbacks", "verbose", "events", "stopped", "_pace", "_next_step")
 
 
 class TrainingGuard(StepReader):
@@ -189,7 +190,7 @@ class TrainingGuard(StepReader):
         words = f"Training went back {lost:,} steps, and goes on at a rate of at most {cap:.3g}."
         self._log.add(onset, "rolled_back", words)
 
-    def _go_back(self, good: State, onset: int, attempt: Any = None) -> None:
+    def _go_back(self, good: State, onset: int, attempt: Attempt | None = None) -> None:
         (attempt or good).snapshot.restore(self.model)
         self._judge.rewind(good)
         self._set_gate()
@@ -262,11 +263,10 @@ class TrainingGuard(StepReader):
         super().on_train_end(logs)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in (*_PICKLED, "_pace", "_next_step")}
+        return {name: getattr(self, name) for name in _PICKLED}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        kept = (*_PICKLED, "_pace", "_next_step")
-        self.__dict__ = {**vars(TrainingGuard()), **{name: state[name] for name in kept}}
+        self.__dict__ = {**vars(TrainingGuard()), **{name: state[name] for name in _PICKLED}}
 
 
 def _is_of_training(name: str) -> bool:

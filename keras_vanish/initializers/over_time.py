@@ -1,12 +1,63 @@
 """Gate biases under which an LSTM or a GRU starts with a long memory."""
 
 import random
+from typing import Any
 
 import keras
 import numpy as np
 
 from keras_vanish import _checks, _seeds
 from keras_vanish._backend import keras_internals
+
+# Each cell's number of gates, and how many of them, from the first on, guard the memory.
+GATES = {"gru": (3, 1), "lstm": (4, 2)}
+# These units start with a memory of a step or two. Without them, a forecast is learned slowly.
+_QUICK_SHARE = 0.25
+# An input must outweigh a large bias to open a slow unit's gate, so those weights start larger.
+_GATE_GAIN = 3.0
+
+
+@keras.saving.register_keras_serializable("keras_vanish")
+class Chrono(keras.Initializer):
+    """The start that `kv.models.recurrent` gives the kernel and the bias of a GRU or an LSTM.
+
+    Three quarters of the units get the biases of `chrono`, and larger weights into those gates.
+    Unlike `chrono`, it is part of the layer's config, so a clone starts the same way. An LSTM
+    needs `unit_forget_bias=False`.
+
+    >>> kernel, bias = Chrono("kernel", "gru", 200), Chrono("bias", "gru", 200)
+    >>> layer = keras.layers.GRU(64, kernel_initializer=kernel, bias_initializer=bias)
+
+    Args:
+        weight: "kernel" or "bias".
+        cell: "gru" or "lstm".
+        steps: The longest gap between a cause and its effect.
+        seed: Makes the values repeatable.
+    """
+
+    def __init__(self, weight: str, cell: str, steps: int, *, seed: int | None = None) -> None:
+        self.weight = _checks.choice("weight", weight, ("kernel", "bias"))
+        self.cell = _checks.choice("cell", cell, tuple(GATES))
+        self.steps = _checks.integer("steps", steps, 200)
+        self._given_seed = seed = _checks.seed(seed)
+        self.seed = random.getrandbits(30) if seed is None else seed
+
+    def __call__(self, shape: tuple, dtype: str | None = None) -> Any:
+        gates, guards = GATES[self.cell]
+        units, generator = shape[-1] // gates, np.random.default_rng(_seeds.derive(self.seed))
+        quick = int(_QUICK_SHARE * units)
+        if self.weight == "bias":
+            values = _bias(tuple(shape), self.cell, self.steps, generator)
+            values.reshape(-1, units)[:, :quick] = 0
+        else:
+            glorot_limit = np.sqrt(6 / sum(shape))
+            values = generator.uniform(-glorot_limit, glorot_limit, tuple(shape))
+            values.reshape(-1, gates, units)[:, :guards, quick:] *= _GATE_GAIN
+        return keras.ops.convert_to_tensor(values.astype(dtype or keras.config.floatx()))
+
+    def get_config(self) -> dict[str, Any]:
+        own = {"weight": self.weight, "cell": self.cell, "steps": self.steps}
+        return {**own, "seed": self._given_seed}
 
 
 def chrono(
@@ -69,9 +120,15 @@ def biases(layer: keras.Layer, steps: int | None, seed: int | None) -> list[tupl
             if length is None:
                 rule = "given for sequences of unknown length"
                 raise _checks.refusal("steps", rule, steps, "Try steps=200.")
-            values = np.zeros(tuple(bias.shape))
-            gates = values.reshape(-1, values.shape[-1])[0].reshape(4 if is_lstm else 3, -1)
-            keep = np.log(generator.uniform(1, max(length - 1, 1), gates.shape[1]))
-            gates[: 1 + is_lstm] = [-keep, keep] if is_lstm else keep
+            values = _bias(tuple(bias.shape), "lstm" if is_lstm else "gru", length, generator)
             found.append((bias, values.astype(bias.dtype)))
     return found
+
+
+def _bias(shape: tuple, cell: str, steps: int, generator: np.random.Generator) -> np.ndarray:
+    values = np.zeros(shape)
+    # A GRU has a second row, for its recurrent part.
+    gates = values.reshape(-1, shape[-1])[0].reshape(GATES[cell][0], -1)
+    keep = np.log(generator.uniform(1, max(steps - 1, 1), gates.shape[1]))
+    gates[: GATES[cell][1]] = [-keep, keep] if cell == "lstm" else keep
+    return values

@@ -1,6 +1,7 @@
 """Many equal dense layers as one Keras layer."""
 
 import random
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -94,6 +95,11 @@ class DeepStack(keras.Layer):
     def bias(self) -> Any:
         """The (depth, width) biases that the layers apply."""
         return self._scaled(self.bias_change, self._design.bias_rate * self.update_scale)
+
+    @property
+    def function(self) -> Callable:
+        """The activation that the layers apply, shaped if it needs to be."""
+        return self._design.step.activation
 
     @property
     def gradient_scale(self) -> float:

@@ -10,8 +10,8 @@ import numpy as np
 from keras import layers
 
 from keras_vanish import _activations, _checks, _memory
+from keras_vanish.layers import Dense, Normalization
 from keras_vanish.layers._recipe import Recipe
-from keras_vanish.models import _stock_like
 
 
 class Frame:
@@ -57,30 +57,29 @@ class Frame:
         self, shaping: list, body: list[keras.Layer], recipe: Recipe, head_gain: float = 1.0
     ) -> keras.Model:
         """`shaping` holds the layers that bring the input into the shape that `body` takes."""
-        if recipe.normalization == "auto":
-            dtype = "float64" if keras.config.dtype_policy().name == "float64" else "float32"
-            body = [_stock_like.Normalization(name="standardise", dtype=dtype), *body]
-        body = [*shaping, *body]
         initializer, noise_seed = recipe.kernel_initializer("linear"), next(recipe.seeds)
         if head_gain != 1:
             initializer = keras.initializers.VarianceScaling(
                 head_gain**2, "fan_avg", seed=next(recipe.seeds)
             )
+        front = list(shaping)
+        if recipe.normalization == "auto":
+            front.append(Normalization(name="standardise"))
         if self.input_noise:
-            body = [layers.GaussianNoise(self.input_noise, noise_seed, name="input_noise"), *body]
+            # On raw values, the noise would erase a column whose unit makes it small.
+            front.append(layers.GaussianNoise(self.input_noise, noise_seed, name="input_noise"))
         # Under mixed precision the output, and so the loss, stays in float32.
         options = {"dtype": keras.config.dtype_policy().variable_dtype}
         activation = self.output_activation
         is_layer = activation == "prelu" or isinstance(activation, keras.Layer)
         fused = None if is_layer else activation
         head = [
-            _stock_like.Dense(
-                self.outputs, fused, kernel_initializer=initializer, name="output", **options
-            )
+            Dense(self.outputs, fused, kernel_initializer=initializer, name="output", **options)
         ]
         if is_layer:
             head.append(_activations.make_layer(activation, name="output_act", **options))
-        return keras.Sequential([keras.Input(self.input_shape), *body, *head], name=self.name)
+        chain = [keras.Input(self.input_shape), *front, *body, *head]
+        return keras.Sequential(chain, name=self.name)
 
 
 def check_stock_count(depth: int, layers_per_depth: float, remedy: str) -> None:

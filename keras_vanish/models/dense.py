@@ -40,8 +40,8 @@ def mlp(
 ) -> keras.Model:
     """Build a network without skip connections that trains at any depth.
 
-    Up to 6 hidden layers, or if `initializer` or `normalization` is chosen, the model is stock
-    layers. Otherwise it is built around a `DeepStack`.
+    Up to 6 hidden layers, or if `initializer` or `normalization` is chosen, they are stock
+    layers. Otherwise the model is built around a `DeepStack`.
 
     >>> [layer.name for layer in mlp(64, 10, depth=1).layers]
     ['standardise', 'dense_1', 'dense_1_act', 'output']
@@ -60,7 +60,8 @@ def mlp(
             expects probabilities is then refused before the first step.
         seed: Makes the weights, dropout and input noise repeatable.
         dropout: The rate after each hidden layer, or once after a `DeepStack`.
-        input_noise: The deviation of Gaussian noise on the inputs, in training only.
+        input_noise: The deviation of Gaussian noise on the inputs once they are standardised,
+            in training only.
         recompute: Lets a `DeepStack` trade time for activation memory.
         name: The model's name.
     """
@@ -71,8 +72,10 @@ def mlp(
         return _stacked(frame, recipe, widths, residual=False, recompute=recompute)
     recipe.drop_needless_norm()
     check_stock_count(len(widths), 2 + bool(recipe.norm_kind) + bool(dropout), _USE_AUTO)
-    blocks = (dense_layers(recipe, units, f"dense_{i + 1}") for i, units in enumerate(widths))
-    return frame.assemble(_flatten(frame), [layer for block in blocks for layer in block], recipe)
+    body, head_gain = _shallow_start(recipe, widths)
+    for index, units in enumerate(widths[1:], 2):
+        body += dense_layers(recipe, units, f"dense_{index}")
+    return frame.assemble(_flatten(frame), body, recipe, head_gain)
 
 
 def residual_mlp(
@@ -110,14 +113,30 @@ def residual_mlp(
     if len(widths) <= STOCK_DEPTH:
         recipe.drop_needless_norm()
     check_stock_count(len(widths), 0.5, _USE_AUTO)
-    stem, *activate = dense_layers(recipe, widths[0], "dense_1")
+    (stem, *activate), head_gain = _shallow_start(recipe, widths)
     blocks: list[keras.Layer] = []
     for units, run in groupby(widths[1:]):
         for size in block_depths(len(list(run))):
             options = {**recipe.for_block(), **order, "name": f"block_{len(blocks) + 1}"}
             blocks.append(ResidualDense(units, depth=size, **options))
     body = [stem, *blocks, *activate] if preactivation else [stem, *activate, *blocks]
-    return frame.assemble(_flatten(frame), body, recipe)
+    return frame.assemble(_flatten(frame), body, recipe, head_gain)
+
+
+def _shallow_start(recipe: Recipe, widths: list[int]) -> tuple[list[keras.Layer], float]:
+    """Return the first hidden layer with its activation, and the gain of the output layer.
+
+    A default network starts as a stack does at its ends: with mirrored units, random first biases
+    and a small output layer. With one hidden layer, that helps some tasks and harms others.
+    """
+    is_default = recipe.initializer == recipe.normalization == "auto"
+    if not (is_default and 1 < len(widths) <= STOCK_DEPTH and recipe.norm_kind is None):
+        return dense_layers(recipe, widths[0], "dense_1"), 1.0
+    options = _entry(True, None, next(recipe.seeds), next(recipe.seeds))
+    return [
+        layers.Dense(widths[0], name="dense_1", **options),
+        *recipe.activate("dense_1"),
+    ], HEAD_GAIN
 
 
 def block_depths(depth: int) -> list[int]:

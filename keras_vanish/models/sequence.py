@@ -1,23 +1,19 @@
 """Recurrent networks that start with a long memory."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import keras
-import numpy as np
 from keras import initializers, layers
 
 from keras_vanish import _checks
-from keras_vanish.initializers import over_time
+from keras_vanish.initializers.over_time import GATES, Chrono
 from keras_vanish.layers._recipe import Recipe
 from keras_vanish.models._frame import Frame, check_stock_count
 
-# Each with its number of gates, and how many of them, from the first on, guard the memory.
-_CELLS = {"gru": (layers.GRU, 3, 1), "lstm": (layers.LSTM, 4, 2)}
-# These units start with a memory of a step or two. Without them, a forecast is learned slowly.
-_QUICK_SHARE = 0.25
-# An input must outweigh a large bias to open a slow unit's gate, so those weights start larger.
-_GATE_GAIN = 3.0
+# An LSTM's own forget bias would replace the chrono one.
+_CELLS = {"gru": layers.GRU, "lstm": partial(layers.LSTM, unit_forget_bias=False)}
 # After LayerNormalization, an output layer of the usual size starts with large errors to undo.
 _HEAD_GAIN = 0.1
 
@@ -61,7 +57,7 @@ def recurrent(
         raise _checks.refusal("input_shape", "(steps, features)", input_shape, remedy)
     depth, width = _checks.integer("depth", depth, 1), _checks.integer("width", width, 64)
     cell = _checks.choice("cell", cell, tuple(_CELLS))
-    (kind, gates, guards), (steps, features) = _CELLS[cell], frame.input_shape
+    (gates, _), (steps, features) = GATES[cell], frame.input_shape
     ends = (gates * features * width, width * frame.outputs)
     frame.check_size(
         depth, width, gates * width**2 * (2 * depth - 1), gates * width * steps * depth, ends
@@ -71,19 +67,11 @@ def recurrent(
     for index in range(1, depth + 1):
         label = f"{cell}_{index}"
         starts = {
-            "kernel_initializer": initializers.GlorotUniform(next(recipe.seeds)),
+            "kernel_initializer": Chrono("kernel", cell, steps, seed=next(recipe.seeds)),
+            "bias_initializer": Chrono("bias", cell, steps, seed=next(recipe.seeds)),
             "recurrent_initializer": initializers.Orthogonal(seed=next(recipe.seeds)),
         }
-        body.append(kind(width, return_sequences=index < depth, name=label, **starts))
+        body.append(_CELLS[cell](width, return_sequences=index < depth, name=label, **starts))
         body += [recipe.norm(f"{label}_norm")] if recipe.norm_kind else []
         body += recipe.dropouts(f"{label}_dropout")
-    model = frame.assemble([], body, recipe, _HEAD_GAIN)
-    quick = int(_QUICK_SHARE * width)
-    for bias, values in over_time.biases(model, None, next(recipe.seeds)):
-        values.reshape(-1, width)[:, :quick] = 0
-        bias.assign(values)
-    gains = np.ones((gates, width), "float32")
-    gains[:guards, quick:] = _GATE_GAIN
-    for kernel in (layer.cell.kernel for layer in body if isinstance(layer, kind)):
-        kernel.assign(kernel.numpy() * gains.ravel())
-    return model
+    return frame.assemble([], body, recipe, _HEAD_GAIN)
