@@ -82,6 +82,20 @@ def test_a_backup_and_pickles_of_format_1_still_open(tmp_path):
     assert "loss after the last epoch" in repr(comparison) and len(comparison.plot()) == 2
 
 
+def test_a_backup_and_pickled_callbacks_of_format_2_still_open(tmp_path):
+    """Both come from `together`'s fit, with NaN in the second batch."""
+    old = FIXTURES / "0.3.0"
+    shutil.copytree(old / "backup", tmp_path / "backup")
+    run = together.run(together.COMPONENTS, BackupAndRestore(tmp_path / "backup"))
+    assert run.model.history.epoch[0] == 4 and run.monitor.history.epochs[:5] == [0, 1, 2, 3, 4]
+    _, _, monitor, guard = copies = pickle.loads((old / "callbacks.pickle").read_bytes())
+    for events in (run.guard.events, guard.events, monitor.history.events):
+        assert [event.step for event in events[:4]] == [1, 5, 9, 13]
+    assert monitor.report().verdict
+    fit(two_layers(), regression(), *copies, epochs=4)
+    assert monitor.history.epochs == [0, 1, 2, 3] and not guard.events
+
+
 def test_a_callback_list_serves_again_even_after_a_crash():
     run, crash = together.build(), Crash(1, error=RuntimeError)
     callbacks = keras.callbacks.CallbackList([*run.callbacks, crash], True, model=run.model)

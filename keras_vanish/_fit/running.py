@@ -112,6 +112,7 @@ class RunningFit:
         # Keras fetches each step's logs in a thread even if nobody wants them. Sparing it that
         # pays for much of what our hooks cost.
         if any(_hooks.has_any(callback, _hooks.AFTER_STEP) for callback in self._listed):
+            assert self._list
             type(self._list).on_train_batch_end(self._list, *args, **kwargs)
 
     def siblings(self, kind: type) -> list:
@@ -267,7 +268,7 @@ class RunningFit:
         if is_wanted and not self.missing_names and self.batches.is_due():
             taps.append(partial(self._keep_batch, step))
         is_last = batch + self.model.steps_per_execution >= (self.steps or math.inf)
-        if self.recent and self.recent.is_due(is_last and self.is_last_epoch):
+        if self.recent and step is not None and self.recent.is_due(is_last and self.is_last_epoch):
             taps.append(partial(self.recent.keep, step))
         if (hooks := self.hooks) or taps:
             detour = Detour.into(self.model)

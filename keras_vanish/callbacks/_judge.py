@@ -140,7 +140,7 @@ class Judge:
         setback = self.curve.setback() or self.curve.setback(_FEW_STEPS) or self.curve.last_steps()
         if setback and (found := self._look_into(setback, limits, is_over=True)):
             return found
-        return self._suspect and self._look_at_suspect(self._suspect, is_over=True)
+        return self._look_at_suspect(self._suspect, is_over=True) if self._suspect else None
 
     def _inquiry(self, step: int) -> Inquiry | None:
         recent = self._fit.recent

@@ -151,9 +151,8 @@ class TrainingGuard(StepReader):
 
     def _event(self, step: Steps, kind: str) -> Event:
         rate, loss = float(np.fmax.reduce(step.rates[0])), float(step.losses[0])
-        return Event(
-            *step.places[0].tolist(), kind, self._judge.curve.layer_of(step), rate, loss=loss
-        )
+        number, epoch, batch = step.places[0].tolist()
+        return Event(number, epoch, batch, kind, self._judge.curve.layer_of(step), rate, loss=loss)
 
     def _mend(self, finding: Collapse | Wreck | None) -> bool:
         if isinstance(finding, Wreck):
