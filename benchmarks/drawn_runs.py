@@ -132,7 +132,7 @@ def rate_of(run):
     """Return the optimizer's rate, and any callback that sets it."""
     rate, steps = run.pace * OPTIMIZERS[run.optimizer][1], run.steps
     random = np.random.default_rng([run.seed, 3])
-    start, factor = int(steps * random.uniform(0.2, 0.9)), random.choice([100, 300, 1000])
+    start, factor = int(steps * random.uniform(0.2, 0.9)), int(random.choice([100, 300, 1000]))
     if run.disturbance in ("short spike", "lasting spike"):
         end = start + (20 if run.disturbance == "short spike" else steps)
         return schedules.PiecewiseConstantDecay([start, end], [rate, factor * rate, rate]), []

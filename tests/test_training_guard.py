@@ -287,7 +287,7 @@ def test_many_bad_batches_stop_the_run_and_point_at_the_data(capsys):
     assert (guard.events[-1].kind, guard.events[-1].action) == ("bad_data", "stopped")
     assert "Check the data" in guard.stopped and all(np.isfinite(a).all() for a in state(model))
     lines = capsys.readouterr().out.splitlines()
-    assert len(lines) == 4 and "19 batches were skipped by the end of epoch 1" in lines[1]
+    assert len(lines) == 3 and "19 batches were skipped by the end of epoch 1" in lines[1]
 
 
 def test_an_epoch_without_a_good_batch_has_no_loss_to_show():

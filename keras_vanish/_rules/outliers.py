@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from keras_vanish._evidence import Steps
-from keras_vanish._evidence.steps import LOSS, SIZES
+from keras_vanish._evidence.steps import LOSS, SIZES, STATISTICS
 
 # The limits of a step's sizes: those that every finite step meets, and those that none does.
 FINITE = np.full(len(SIZES), np.finfo("float32").max, "float32")
@@ -26,6 +26,8 @@ _SUSTAINED = 5
 _LARGER = 10.0
 # The targets of a batch are large if a constant's loss on it is this many times the usual.
 LARGE_TARGETS = 4.0
+# A column is sparse if this share of its ordinary rows hold one value.
+_SPARSE_SHARE = 0.9
 # A model is wrecked if it lacks this share of the skill that it would have without the batch.
 _WRECKED = 0.25
 # With less skill than this, the run without the batch is no alternative yet.
@@ -147,6 +149,22 @@ class Skills:
         progress = max(self.now, 0) - max(self.earlier, 0)
         ahead = self.now + max(progress, 0) * min(self.time_left, _HORIZON)
         return self.is_telling and ahead < (1 - _WRECKED) * self.without
+
+
+def is_wild_only_in_statistics(step: Steps, limits: np.ndarray) -> bool:
+    return np.flatnonzero(step.sizes[0] > limits).tolist() == [STATISTICS]
+
+
+def is_sparse_feature(rows: np.ndarray, ordinary: np.ndarray) -> bool:
+    """Say whether all far values lie in columns that mostly hold one value.
+
+    A sentinel stands in for a measurement, so its column varies. In a sparse one the rare values
+    are all that there is to learn from.
+    """
+    centre = np.median(ordinary, axis=0)
+    reach = np.quantile(np.abs(ordinary - centre), _SPARSE_SHARE, axis=0)
+    is_far = np.abs(rows - centre).max(axis=0) > WILD * reach
+    return bool(is_far.any() and not reach[is_far].any())
 
 
 def are_being_learned(epoch_losses: list[float]) -> bool:

@@ -92,17 +92,26 @@ class Inquiry:
         batches = self._recent.batches(self._compared).values()
         return [b for b, fails in zip(batches, outliers.fails(self.old, self.limits)) if not fails]
 
+    def _companions(self, batch: Any) -> list:
+        return [other for other in self.ordinary_batches() if _shapes(other) == _shapes(batch)]
+
     def has_large_targets(self, step: int) -> bool:
         """Say whether a batch may hold much to learn. Where that is not known, it may."""
         batch = self._recent.batch_at(step)
         if batch is None:
             return True
-        others = [b for b in self.ordinary_batches() if _shapes(b) == _shapes(batch)]
-        others = others[-_COMPANIONS:]
+        others = self._companions(batch)[-_COMPANIONS:]
         with_it = standing(self._fit, [batch, *others]).constant
         without = standing(self._fit, others or self.ordinary_batches()).constant
         own = with_it * (len(others) + 1) - without * len(others)
         return not own - without < outliers.LARGE_TARGETS * abs(without)
+
+    def has_sparse_feature(self, step: int) -> bool:
+        batch = self._recent.batch_at(step)
+        if batch is None or not (others := self._companions(batch)):
+            return False
+        tables = (_columns(_data.sample(self._model, iter(some))) for some in ([batch], others))
+        return outliers.is_sparse_feature(*tables)
 
     def attempt(self, steps: int, limits: np.ndarray, ordinary: list) -> Attempt | None:
         """Train for up to `steps` within `limits`. Return None if that goes wrong too."""
@@ -125,6 +134,12 @@ def standing(fit: RunningFit, batches: list | None = None) -> Standing:
     # Each worker has measured its own batches, and all must act alike.
     mine = np.array([found.skill, found.constant], "float32")
     return _progress.Standing(*_backend.worker_mean(fit.model, mine).tolist())
+
+
+def _columns(sample: _data.Sample) -> np.ndarray:
+    """Return all numeric inputs as one table."""
+    numeric = [x for x in _data.leaves(sample.data[0]) if x.dtype.kind in "fiu"]
+    return np.hstack([np.zeros((sample.rows, 0)), *(x.reshape(sample.rows, -1) for x in numeric)])
 
 
 def _shapes(batch: Any) -> list:

@@ -224,6 +224,10 @@ class Judge:
                 # The batches after it are like it.
                 self._suspect = self._states.held = None
                 return None
+            is_silent = outliers.is_wild_only_in_statistics(suspect.step, suspect.limits)
+            if is_silent and inquiry.has_sparse_feature(suspect.number):
+                self._close(suspect)
+                return None
         skill = standing(self._fit, suspect.ordinary).skill
         if math.isnan(skill) or skill >= _UNHARMED or len(suspect.looks) == _MOST_LOOKS:
             self._close(suspect)
