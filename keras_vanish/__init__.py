@@ -5,7 +5,7 @@ from keras_vanish._compare import compare
 from keras_vanish._diagnose import diagnose
 from keras_vanish._repair import repair
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "adapters",
     "callbacks",

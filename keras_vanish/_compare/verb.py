@@ -8,6 +8,7 @@ from typing import Any
 import keras
 
 from keras_vanish import _checks, _seeds
+from keras_vanish._backend import keras_version
 from keras_vanish._compare import run
 from keras_vanish._compare.reuse import Host
 from keras_vanish._compare.variants import Variants
@@ -68,6 +69,7 @@ def compare(
         # Every variant is tried out first, so that a mistake in the last costs no training.
         for name in variants:
             spare, reference = (made.make(name, seed_list[0]) for _ in range(2))
+            keras_version.require(spare, "compare")
             score.check(spare)
             hosts[name] = Host(spare, reference, len(seed_list))
         jobs = [(seed, name) for seed in seed_list for name in variants]
