@@ -2,8 +2,10 @@
 
 import argparse
 import gc
+import io
 import multiprocessing
 import time
+from contextlib import redirect_stdout
 
 import keras
 import numpy as np
@@ -89,12 +91,14 @@ def _work(pipe, setup, options, rounds):
     # Once glibc has freed a large block it stops returning memory between steps. Left to chance,
     # that makes one variant twice as fast as another.
     np.ones(30_000_000, "uint8")
+    verbose = options.pop("verbose", 0)
     if keras.backend.backend() == "tensorflow":
         options = {"x": _steady_dataset(**options), "shuffle": False}
     started = time.perf_counter()
     model, callbacks = setup()
     callbacks = [*callbacks, (_Turns if rounds else _FirstStep)(pipe, started)]
-    model.fit(**options, epochs=rounds + 1, verbose=0, callbacks=callbacks)
+    with redirect_stdout(io.StringIO()):
+        model.fit(**options, epochs=rounds + 1, verbose=verbose, callbacks=callbacks)
 
 
 def _start(setup, options, rounds):

@@ -124,11 +124,12 @@ def main():
     parser.add_argument("--variants", nargs="+", default=variants, choices=variants)
     parser.add_argument("--rounds", type=int, default=10)
     parser.add_argument("--starts", type=int, default=3)
+    parser.add_argument("--verbose", type=int, default=0, help="1 shows Keras's progress bar")
     args = parser.parse_args()
     common.header(keras.backend.backend(), "plain", *args.variants)
     for name in args.models:
         setups = {variant: partial(setup, name, variant) for variant in ["plain", *args.variants]}
-        results = common.race(setups, data(name), args.rounds)
+        results = common.race(setups, {**data(name), "verbose": args.verbose}, args.rounds)
         firsts = common.first_steps(setups, data(name), args.starts) if args.starts else {}
         first, (steps, memory) = firsts.get("plain", np.nan), results.pop("plain")
         cells = [f"{np.median(steps) * 1e3:.2f} ms, {first:.1f} s, {memory[-1]:.0f} MB"]

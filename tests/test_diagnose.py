@@ -22,6 +22,7 @@ from keras.initializers import Constant, RandomNormal
 from keras.optimizers import Adam
 
 import keras_vanish as kv
+from keras_vanish._measure.lab import Lab
 
 X, Y = digits()
 WAVE = X[:, 20] - X[:, 43]
@@ -398,3 +399,18 @@ def test_a_gan_is_judged_by_its_gradients(bias, expected):
     assert same_arrays(before, model.get_weights()) and not model.for_maker.built
     assert np.isfinite(report.measurements["gradient_norm"]).all()
     assert kv.repair(model, X).model.for_maker is not model.for_maker
+
+
+@pytest.mark.any_backend
+def test_an_experiment_that_raises_is_no_evidence(monkeypatch):
+    run = Lab.run
+
+    def only_as_it_is(lab, change, *args):
+        if change != type(change)():
+            raise MemoryError
+        return run(lab, change, *args)
+
+    monkeypatch.setattr(Lab, "run", only_as_it_is)
+    report = kv.diagnose(stack(1, optimizer=Adam(1e-9)), X, Y)
+    assert report.verdict == "fails" and len(report.experiments) == 1
+    assert any("could not be run" in note for note in report.notes)

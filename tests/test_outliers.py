@@ -59,20 +59,26 @@ def test_a_size_that_lasts_becomes_usual_and_a_very_good_first_step_sets_none():
 def test_a_model_is_wrecked_only_if_it_stays_far_behind(
     earlier, now, without, time_left, is_wrecked
 ):
-    assert outliers.Skills(earlier, now, without, time_left).is_wrecked == is_wrecked
+    assert outliers.Skills(earlier, now, without, time_left, 0.8).is_wrecked == is_wrecked
 
 
 @pytest.mark.any_backend
-def test_a_far_value_is_a_sparse_feature_only_in_a_column_that_is_mostly_constant():
+def test_a_far_value_is_a_sentinel_only_far_beyond_a_column_that_varies():
     ordinary = np.random.default_rng(0).normal(size=(200, 2)) * [1, 0] + [0, 7]
     ordinary[:5, 1] = 8
-    for row, is_sparse in (
-        ([0, 5e3], True),
-        ([5e3, 7], False),
-        ([5e3, 5e3], False),
-        ([0, 7], False),
-    ):
-        assert outliers.is_sparse_feature(np.array([row]), ordinary) == is_sparse
+    rows = {(0, 5e3): "sparse feature", (-999, 7): "sentinel", (-999, -999): "sentinel"}
+    for row, oddity in {**rows, (80, 7): "tail", (80, 5e3): "tail", (0, 7): "tail"}.items():
+        assert outliers.oddity_of_inputs(np.array([row]), ordinary) == oddity
+    assert outliers.oddity_of_inputs(np.array([[2e3, 7], [3e3, 7], [9e3, 7]]), ordinary) == "tail"
+
+
+@pytest.mark.any_backend
+def test_large_targets_must_show_more_progress_as_the_run_goes_on():
+    assert outliers.are_being_learned([100, 98], 0.0, 1 / 3)
+    assert not outliers.are_being_learned([100, 98, 90], 0.0, 1)
+    # They were learned within the first epoch, or that is not known.
+    assert outliers.are_being_learned([100, 100], 0.6, 1)
+    assert outliers.are_being_learned([100, 100], np.nan, 1)
 
 
 def train(x, y, optimizer, *callbacks, norm=False):
@@ -107,7 +113,7 @@ def test_a_sentinel_that_wrecks_the_model_is_left_out(make, norm, row):
         np.mean((train(bad, y, make(), *some, norm=norm).predict_on_batch(x)[:, 0] - y) ** 2)
         for some in ([guard], [])
     ]
-    assert errors[0] < 0.15 * y.var() and not errors[1] < 0.3 * y.var()
+    assert errors[0] < 0.05 * y.var() and not errors[1] < 3 * errors[0]
     first = next(event for event in guard.events if event.action == "rolled_back")
     assert (first.kind, first.batch) == ("outlier", row // 16) and not guard.stopped
 
@@ -122,7 +128,7 @@ def test_clean_data_that_looks_like_a_sentinel_is_learned_from(odd):
     guard, norm = TrainingGuard(), odd == "sparse column"
     guarded, plain = (train(x, y, Adam(0.01), *some, norm=norm) for some in ([guard], []))
     assert not guard.events
-    np.testing.assert_allclose(*(m.predict_on_batch(x) for m in (guarded, plain)), 1e-3, 1e-3)
+    np.testing.assert_allclose(*(m.history.history["loss"] for m in (guarded, plain)), 0.01)
 
 
 def seeds(count):

@@ -269,6 +269,36 @@ def test_a_spike_of_the_rate_is_rolled_back_and_capped(by, capsys):
     assert monitor.history.events == guard.events and monitor.report().ok
 
 
+@pytest.mark.parametrize("steps_left", [1, 4])
+def test_a_fit_that_ends_in_a_collapse_has_its_good_weights(steps_left):
+    schedule = keras.optimizers.schedules.PiecewiseConstantDecay([179 - steps_left], [0.005, 5.0])
+    model, guard = stack(2, head="linear", optimizer=Adam(schedule)), TrainingGuard(verbose=0)
+    fit(model, digits(), guard, batch_size=20, epochs=6)
+    assert accuracy(model, *digits()) > 0.85 and guard.events[-1].action == "rolled_back"
+
+
+class SwitchedOn(keras.Layer):
+    """Adds a large loss from its hundredth step on."""
+
+    def build(self, shape):
+        self.steps = self.add_weight((), "zeros", trainable=False)
+
+    def call(self, x, training=False):
+        if training:
+            self.steps.assign_add(1)
+        self.add_loss(ops.where(self.steps > 100, 1e3 * ops.mean(x * x), 0.0))
+        return x
+
+
+@pytest.mark.parametrize("odd", ["warm-up from zero", "loss that is switched on"])
+def test_a_run_that_changes_by_design_is_left_alone(odd):
+    warm_up = keras.optimizers.schedules.CosineDecay(0.0, 9, warmup_target=0.01, warmup_steps=900)
+    inside = [layers.Dense(16), SwitchedOn() if "loss" in odd else layers.ReLU(), layers.Dense(10)]
+    model, guard = keras.Sequential([keras.Input((64,)), *inside]), TrainingGuard()
+    model.compile(Adam(0.01 if "loss" in odd else warm_up), LOGITS)
+    assert len(fit(model, digits(), guard, epochs=5).epoch) == 5 and not guard.events
+
+
 def test_a_rollback_restores_the_optimizer_too_and_repeated_ones_stop(capsys):
     model, guard = stack(2, head="linear", optimizer=SGD(1e9, 0.9)), TrainingGuard(max_rollbacks=1)
     before = model.get_weights()

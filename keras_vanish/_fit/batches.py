@@ -113,3 +113,6 @@ class RecentCalls:
     def pin(self, step: int) -> None:
         """Keep a batch for longer."""
         self._pinned.append((step, self.batch_at(step)))
+
+    def pinned(self) -> list:
+        return [batch for _, batch in self._pinned if batch is not None]

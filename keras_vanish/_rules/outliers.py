@@ -6,6 +6,7 @@ one step. Size only makes a batch a suspect. What training on it did to the mode
 
 import math
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
@@ -28,14 +29,25 @@ _LARGER = 10.0
 LARGE_TARGETS = 4.0
 # A column is sparse if this share of its ordinary rows hold one value.
 _SPARSE_SHARE = 0.9
-# A model is wrecked if it lacks this share of the skill that it would have without the batch.
-_WRECKED = 0.25
+# A value stands apart at this many times the range of its column. No natural tail has such a gap.
+_APART = 50.0
+# A table has few codes for a missing value.
+_MOST_SENTINELS = 2
+# A model is wrecked if it lacks this share of the skill that it would have without the batch. Where
+# the batch's values stand apart, leaving it out loses nothing, so far less is enough.
+_WRECKED, _WRECKED_BY_A_SENTINEL = 0.2, 0.03
 # With less skill than this, the run without the batch is no alternative yet.
 _WORTHWHILE = 0.2
 # Progress is carried forward for at most this many times the steps in which it was seen.
 _HORIZON = 4.0
-# Large targets are being learned if the mean loss of an epoch has fallen by this share.
-_BEING_LEARNED = 0.01
+# Large targets count as learned once the model has removed this share of their loss.
+_LEARNED = 0.25
+# A network grows towards large values at a quickening pace, about as this power of the time.
+_GROWTH_POWER = 3
+
+
+# What sets a wild batch apart from ordinary ones, which says what leaving it out might lose.
+Oddity = Literal["large targets", "sparse feature", "sentinel", "tail"]
 
 
 def usual_sizes(steps: Steps) -> np.ndarray:
@@ -120,6 +132,10 @@ class SizeWatch:
         self.usual, self._last = usual, None
 
 
+def needed_skill(oddity: Oddity) -> float:
+    return 1 - (_WRECKED_BY_A_SENTINEL if oddity == "sentinel" else _WRECKED)
+
+
 @dataclass(frozen=True)
 class Skills:
     """On the same ordinary batches.
@@ -128,12 +144,14 @@ class Skills:
         earlier, now: Of the run as it is, at two times.
         without: Of a copy that went on from before the suspect, and left out wild batches.
         time_left: The steps still to come, over those between the two times.
+        needed: The share of the copy's skill that the run must have.
     """
 
     earlier: float
     now: float
     without: float
     time_left: float
+    needed: float
 
     @property
     def is_telling(self) -> bool:
@@ -141,32 +159,46 @@ class Skills:
 
     @property
     def is_behind(self) -> bool:
-        return self.now < (1 - _WRECKED) * self.without
+        return self.now < self.needed * self.without
 
     @property
     def is_wrecked(self) -> bool:
         """Whether the run is far behind, and at its present pace will stay so."""
         progress = max(self.now, 0) - max(self.earlier, 0)
         ahead = self.now + max(progress, 0) * min(self.time_left, _HORIZON)
-        return self.is_telling and ahead < (1 - _WRECKED) * self.without
+        return self.is_telling and ahead < self.needed * self.without
 
 
 def is_wild_only_in_statistics(step: Steps, limits: np.ndarray) -> bool:
     return np.flatnonzero(step.sizes[0] > limits).tolist() == [STATISTICS]
 
 
-def is_sparse_feature(rows: np.ndarray, ordinary: np.ndarray) -> bool:
-    """Say whether all far values lie in columns that mostly hold one value.
+def oddity_of_inputs(rows: np.ndarray, ordinary: np.ndarray) -> Oddity:
+    """Compare the rows of wild batches with ordinary ones, column by column.
 
-    A sentinel stands in for a measurement, so its column varies. In a sparse one the rare values
-    are all that there is to learn from.
+    A sentinel stands in for a measurement, so its column varies. In a column that mostly holds one
+    value, the rare ones are all that there is to learn from.
     """
     centre = np.median(ordinary, axis=0)
     reach = np.quantile(np.abs(ordinary - centre), _SPARSE_SHARE, axis=0)
-    is_far = np.abs(rows - centre).max(axis=0) > WILD * reach
-    return bool(is_far.any() and not reach[is_far].any())
+    distances = np.abs(rows - centre)
+    is_apart = (distances > _APART * np.ptp(ordinary, axis=0)) & (reach > 0)
+    # Rare amounts may stand apart too, but they differ from each other.
+    if 0 < len(np.unique(rows[is_apart])) <= _MOST_SENTINELS:
+        return "sentinel"
+    is_far = distances.max(axis=0) > WILD * reach
+    return "sparse feature" if is_far.any() and not reach[is_far].any() else "tail"
 
 
-def are_being_learned(epoch_losses: list[float]) -> bool:
-    """Large targets make up most of the mean loss, so it falls only if the model learns them."""
-    return not min(epoch_losses[1:]) > epoch_losses[0] - _BEING_LEARNED * abs(epoch_losses[0])
+def are_being_learned(epoch_losses: list[float], skill: float, share_done: float) -> bool:
+    """Say whether large targets are on course to be learned by the end of the run.
+
+    Args:
+        epoch_losses: Such targets make up most of an epoch's mean, so it falls only with theirs.
+        skill: On a batch that holds one. It shows what was learned within the first epoch.
+        share_done: Of the run's steps.
+    """
+    if len(epoch_losses) < 2 or math.isnan(skill):
+        return True
+    first, needed = epoch_losses[0], _LEARNED * share_done**_GROWTH_POWER
+    return skill >= needed or not min(epoch_losses[1:]) > first - needed * abs(first)

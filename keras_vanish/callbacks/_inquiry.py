@@ -33,15 +33,17 @@ class Suspect:
     Attributes:
         due: The step at which to look next.
         limits: The sizes that would keep such batches out.
-        ordinary: The batches on which the model is judged, once it has been looked at.
+        batch: Its own, once it has been looked at. None if that was not kept.
+        ordinary: The batches on which the model is judged.
         looks: The step and the model's skill at each look.
     """
 
     step: Steps
     due: float
     limits: np.ndarray = field(default_factory=outliers.FINITE.copy)
+    batch: Any = None
     ordinary: list = field(default_factory=list)
-    has_large_targets: bool = False
+    oddity: outliers.Oddity = "tail"
     looks: list[tuple[int, float]] = field(default_factory=list)
 
     @property
@@ -58,14 +60,18 @@ class Attempt(NamedTuple):
 
 
 class Inquiry:
-    """Experiments on the batches that followed one step, from the last good state before it."""
+    """Experiments on the batches that followed one step, from the last good state before it.
+
+    Attributes:
+        batch_at: Returns the batch of a step, or None if it was not kept.
+    """
 
     def __init__(self, fit: RunningFit, recent: RecentCalls, good: State, step: int) -> None:
         assert fit.recorder
         model = fit.synced_model()
         self.good, self._model, self._fit, self._recent = good, model, fit, recent
         self._replay = Replay(model, fit.recorder, fit.hooks)
-        self._changing = fit.recorder.changing
+        self._changing, self.batch_at = fit.recorder.changing, recent.batch_at
         # After the last step of a fit, those before it must serve.
         self._calls = recent.after(step) or recent.after(-1)[:-1] or recent.after(-1)
         stride = math.ceil(len(self._calls) * model.steps_per_execution / _COMPARED_STEPS)
@@ -95,9 +101,8 @@ class Inquiry:
     def _companions(self, batch: Any) -> list:
         return [other for other in self.ordinary_batches() if _shapes(other) == _shapes(batch)]
 
-    def has_large_targets(self, step: int) -> bool:
+    def has_large_targets(self, batch: Any) -> bool:
         """Say whether a batch may hold much to learn. Where that is not known, it may."""
-        batch = self._recent.batch_at(step)
         if batch is None:
             return True
         others = self._companions(batch)[-_COMPANIONS:]
@@ -106,12 +111,20 @@ class Inquiry:
         own = with_it * (len(others) + 1) - without * len(others)
         return not own - without < outliers.LARGE_TARGETS * abs(without)
 
-    def has_sparse_feature(self, step: int) -> bool:
-        batch = self._recent.batch_at(step)
-        if batch is None or not (others := self._companions(batch)):
-            return False
-        tables = (_columns(_data.sample(self._model, iter(some))) for some in ([batch], others))
-        return outliers.is_sparse_feature(*tables)
+    def skill_with(self, batch: Any) -> float:
+        """Return the model's skill on a batch among ordinary ones, or NaN if it was not kept."""
+        if batch is None:
+            return math.nan
+        return standing(self._fit, [batch, *self._companions(batch)[-_COMPANIONS:]]).skill
+
+    def oddity_of(self, batch: Any) -> outliers.Oddity:
+        if self.has_large_targets(batch):
+            return "large targets"
+        if not (others := self._companions(batch)):
+            return "tail"
+        wild = [batch, *(b for b in self._recent.pinned() if _shapes(b) == _shapes(batch))]
+        tables = (_columns(_data.sample(self._model, iter(some))) for some in (wild, others))
+        return outliers.oddity_of_inputs(*tables)
 
     def attempt(self, steps: int, limits: np.ndarray, ordinary: list) -> Attempt | None:
         """Train for up to `steps` within `limits`. Return None if that goes wrong too."""

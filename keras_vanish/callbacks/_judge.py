@@ -17,8 +17,6 @@ from keras_vanish.callbacks._inquiry import Attempt, Inquiry, Suspect, standing
 # A suspect is first looked at after this many steps, and again each time that its age doubles.
 _FIRST_LOOK = 96
 _MOST_LOOKS = 4
-# A model with this skill on ordinary batches was not wrecked, whatever another might reach.
-_UNHARMED = 0.8
 # Large targets get this share of the run, and this many whole epochs, in which to be learned.
 _GRACE_SHARE = 1 / 3
 _GRACE_EPOCHS = 2
@@ -59,7 +57,8 @@ class Judge:
         self.curve, self._sizes, self._states = Curve([]), outliers.SizeWatch(), GoodStates()
         self._suspect: Suspect | None = None
         self._first_step = self._step = step
-        self._last_wild_step = self._pruned_at = self._rest_until = -math.inf
+        self._last_wild: Steps | None = None
+        self._pruned_at = self._rest_until = -math.inf
         self._good_steps = 0
         self._constant: float | None = None
         self._has_rolled_back = False
@@ -77,7 +76,7 @@ class Judge:
         self._losses.append((steps.losses[~steps.skipped].sum(), int((~steps.skipped).sum())))
         self._pruned_at = self._pruned_at if self._fit.is_settled else self._step
         if (wild := self._sizes.sudden(steps)) and self._fit.recent:
-            self._last_wild_step = wild.numbers[-1]
+            self._last_wild = wild[-1:]
             suspects = self._sizes.uncleared(wild)
             self._fit.recent.pin(int((suspects or wild).numbers[0]))
             if suspects and not self._suspect:
@@ -106,17 +105,20 @@ class Judge:
         """Keep the present state if the run is at its best, and say whether it is."""
         if not self.curve.note_best():
             return False
-        if self._states.is_due(self._step) and self._step - self._last_wild_step > SHORT:
+        if self._states.is_due(self._step) and self._steps_since_wild() > SHORT:
             self._fit.synced_model()
             self._states.add(self._recorder.changing.variables(), self._step, self._sizes.usual)
         return True
+
+    def _steps_since_wild(self) -> float:
+        return self._step - self._last_wild.numbers[0] if self._last_wild else math.inf
 
     def rewind(self, good: State) -> None:
         self._states.drop_after(good.step)
         self._sizes.rewind(good.usual)
         self.curve.rewind()
         self._suspect, self._good_steps, self._has_rolled_back = None, 0, True
-        self._rest_until = -math.inf
+        self._last_wild, self._rest_until = None, -math.inf
 
     def review(self, limits: np.ndarray) -> Collapse | Wreck | None:
         """Look into whatever has had enough time to show its consequences."""
@@ -140,6 +142,9 @@ class Judge:
         setback = self.curve.setback() or self.curve.setback(_FEW_STEPS) or self.curve.last_steps()
         if setback and (found := self._look_into(setback, limits, is_over=True)):
             return found
+        # Batches that the model got over before may still leave no time for that at the end.
+        if self._last_wild and not self._suspect and self._steps_since_wild() < 2 * _FIRST_LOOK:
+            self._open(self._last_wild)
         return self._look_at_suspect(self._suspect, is_over=True) if self._suspect else None
 
     def _inquiry(self, step: int) -> Inquiry | None:
@@ -167,7 +172,7 @@ class Judge:
         before = self.curve.between(inquiry.good.step, setback.onset.step + SHORT)
         wild = before[outliers.is_wild(before, inquiry.limits) & ~before.skipped][:1]
         if wild and not self.curve.rate_jumped(step := int(wild.numbers[0])):
-            if not setback.is_fatal and inquiry.has_large_targets(step):
+            if not setback.is_fatal and inquiry.has_large_targets(inquiry.batch_at(step)):
                 self._widen_scale()
                 if not is_over or self._culprit(setback, inquiry, limits) != "weights":
                     return None
@@ -218,44 +223,59 @@ class Judge:
         if not (inquiry := self._inquiry(suspect.number)):
             return None
         suspect.due = 2 * self._step - suspect.number
-        if not suspect.looks:
-            suspect.limits, suspect.ordinary = inquiry.limits, inquiry.ordinary_batches()
-            if not outliers.is_wild(suspect.step, suspect.limits).any():
-                # The batches after it are like it.
-                self._suspect = self._states.held = None
-                return None
-            is_silent = outliers.is_wild_only_in_statistics(suspect.step, suspect.limits)
-            if is_silent and inquiry.has_sparse_feature(suspect.number):
-                self._close(suspect)
-                return None
+        if not (suspect.looks or self._examine(suspect, inquiry)):
+            return None
+        if suspect.looks and suspect.oddity == "sentinel":
+            # More wild batches may have come since.
+            suspect.oddity = inquiry.oddity_of(suspect.batch)
         skill = standing(self._fit, suspect.ordinary).skill
-        if math.isnan(skill) or skill >= _UNHARMED or len(suspect.looks) == _MOST_LOOKS:
+        needed = outliers.needed_skill(suspect.oddity)
+        is_spent = len(suspect.looks) == _MOST_LOOKS and not is_over
+        if math.isnan(skill) or skill >= needed or is_spent:
             self._close(suspect)
             return None
-        if not suspect.looks:
-            suspect.has_large_targets = inquiry.has_large_targets(suspect.number)
         suspect.looks.append((self._step, skill))
-        steps = len(self._fit.epochs) * (self._fit.steps or math.inf)
-        if suspect.has_large_targets:
-            self._widen_scale()
-            end_of_grace = self._first_step + max(
-                _GRACE_SHARE * steps, _GRACE_EPOCHS * (self._fit.steps or math.inf) + 1
-            )
-            if self._step < end_of_grace and not is_over:
-                suspect.due = end_of_grace
-                return None
-            losses = self._epoch_losses
-            if len(losses) < _GRACE_EPOCHS or outliers.are_being_learned(losses):
-                self._close(suspect)
-                return None
+        if suspect.oddity == "large targets" and self._may_yet_learn(suspect, inquiry, is_over):
+            return None
         if len(suspect.looks) < 2 and not is_over:
             return None
         then, earlier = suspect.looks[-2:][0]
-        left = 0 if is_over else (self._first_step + steps - self._step) / (self._step - then)
+        left = 0 if is_over else (self._last_step - self._step) / (self._step - then)
         attempt = inquiry.attempt(self._step - inquiry.good.step, suspect.limits, suspect.ordinary)
-        skills = outliers.Skills(earlier, skill, attempt.skill if attempt else math.nan, left)
+        without = attempt.skill if attempt else math.nan
+        skills = outliers.Skills(earlier, skill, without, left, needed)
         if attempt and skills.is_wrecked:
             return Wreck(suspect.step, inquiry.good, suspect.limits, attempt)
         if skills.is_telling and not skills.is_behind:
             self._close(suspect)
         return None
+
+    def _examine(self, suspect: Suspect, inquiry: Inquiry) -> bool:
+        """Find out what kind of batch a suspect had, and say whether it remains one."""
+        suspect.limits, suspect.ordinary = inquiry.limits, inquiry.ordinary_batches()
+        if not outliers.is_wild(suspect.step, suspect.limits).any():
+            # The batches after it are like it.
+            self._suspect = self._states.held = None
+            return False
+        suspect.batch = inquiry.batch_at(suspect.number)
+        suspect.oddity = inquiry.oddity_of(suspect.batch)
+        is_learned = outliers.is_wild_only_in_statistics(suspect.step, suspect.limits)
+        if is_learned and suspect.oddity == "sparse feature":
+            self._close(suspect)
+        return self._suspect is not None
+
+    @property
+    def _last_step(self) -> float:
+        """Where the fit would end. Infinite if the length of an epoch is not known."""
+        return self._first_step + len(self._fit.epochs) * (self._fit.steps or math.inf)
+
+    def _may_yet_learn(self, suspect: Suspect, inquiry: Inquiry, is_over: bool) -> bool:
+        """While a model learns large targets, it is often worse on all others."""
+        self._widen_scale()
+        done, whole = self._step - self._first_step, self._last_step - self._first_step
+        grace = max(_GRACE_SHARE * whole, _GRACE_EPOCHS * (self._fit.steps or math.inf) + 1)
+        if done < grace and not is_over:
+            suspect.due = self._first_step + grace
+            return True
+        skill = inquiry.skill_with(suspect.batch)
+        return outliers.are_being_learned(self._epoch_losses, skill, min(done / whole, 1))
