@@ -116,8 +116,10 @@ def test_the_weights_are_blamed_only_if_old_ones_suit_all_batches_since(old, new
 
 
 @pytest.mark.any_backend
-def test_only_a_jump_of_the_rate_is_acted_on_before_the_run_could_heal():
+def test_only_a_spike_is_acted_on_before_the_run_could_heal():
     assert collapse.is_ripe(jump(0.8)) and not collapse.is_ripe(jump(0.01))
+    # A warm-up that ends in one step often costs the loss something for a while.
+    assert not collapse.is_ripe(jump(0.8, loss=1.5))
     age = np.arange(600) - 400
     for fading, is_ripe in ((1.0, True), (0.985, False)):
         losses = np.where(age >= 0, 0.1 + 30 * fading ** np.abs(age), FALLING)
@@ -141,6 +143,9 @@ def test_the_cap_falls_to_a_rate_that_went_well_and_rises_only_when_that_is_safe
     pace.lower(jump(0.8), [0.01], 448)
     assert pace.caps == pytest.approx(0.01) and not caps(pace, 0.8)
     assert caps(pace, 0.03) == pytest.approx([0.02, 0.1])
+    pace = Pace(1)
+    pace.lower(jump(0.8, loss=0.5), [0.01], 448)
+    assert pace.caps == pytest.approx(0.1)
 
 
 def test_the_monitor_tells_when_and_why_and_sees_units_die():

@@ -25,7 +25,7 @@ Culprit = Literal["weights", "data", "unknown"]
 def is_ripe(setback: Setback) -> bool:
     """Say whether waiting longer would show nothing new."""
     has_lasted = setback.length >= _PATIENCE and not setback.is_healing
-    return setback.is_fatal or setback.after_a_jump or has_lasted
+    return setback.is_fatal or setback.is_spike or has_lasted
 
 
 def is_plain(setback: Setback, is_a_game: bool) -> bool:

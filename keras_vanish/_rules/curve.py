@@ -45,6 +45,7 @@ class Setback:
         at_a_new_rate: Whether the learning rate had risen above any that went well.
         after_a_jump: Whether it had done so within a few steps, and not along a ramp.
         above_start: By how many times its first value the loss has risen since then.
+        is_mild: Whether the run has kept more than half of its gain.
         is_stuck: Whether most of the last steps failed outright.
         is_healing: Whether the loss is on its way back.
         length: The steps since the onset.
@@ -56,6 +57,7 @@ class Setback:
     at_a_new_rate: bool
     after_a_jump: bool
     above_start: float
+    is_mild: bool
     is_stuck: bool
     is_healing: bool
     length: int
@@ -198,6 +200,7 @@ class Curve:
             is_new,
             after_a_jump=is_new and self.rate_jumped(step),
             above_start=(level - self.start) / (abs(self.start) or 1.0),
+            is_mild=level - self.best < _LOST * gain(self.start, self.best),
             is_stuck=level == math.inf,
             is_healing=level - self.best < _HEALING * (earlier - self.best),
             length=len(recent) - at,

@@ -44,6 +44,9 @@ class Pace:
         # With no rate known to be good, one far above the usual goes half the way there.
         guess = np.where(failed > usual, np.sqrt(failed * usual), np.inf)
         known = np.where(setback.good_rates > 0, setback.good_rates, guess)
+        if setback.after_a_jump and setback.is_mild:
+            # The new rate is only a little too high, and the one before may have been a warm-up's.
+            known = np.maximum(known, _SAFE * failed)
         self.caps = np.where(failed > 0, np.minimum(_CUT * failed, known), np.inf).astype("float32")
         self.failures, self._changed_at = self.failures + 1, step
 
