@@ -103,6 +103,33 @@ def test_statistics_settle_until_the_data_leaves_its_range():
 
 
 @pytest.mark.any_backend
+def test_stray_rows_and_a_move_in_another_column_leave_settled_statistics_alone():
+    x = np.random.default_rng(0).normal(size=(4096, 2))
+    layer = adapted(np.tile(x, (4, 1)), 4096)
+    settled, later = output(layer, x), x + np.array([0, 50])
+    later[:2, 0] = 9999, 99999
+    now = output(adapted(later, 4096, layer), x)
+    assert np.array_equal(now[:, 0], settled[:, 0]) and now[:, 1].std() < 0.1
+
+
+class WithoutTraining(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.body = kv.models.mlp(2, 1, depth=1)
+
+    def call(self, x):
+        return self.body(x)
+
+
+def test_fit_adapts_it_in_any_model_and_later_direct_calls_do_not():
+    x, model = np.random.default_rng(0).normal(900, 50, (64, 2)).astype("f"), WithoutTraining()
+    model.compile("sgd", "mse")
+    fit(model, (x, x[:, 0] / 900), validation_data=(x + 500, x[:, 0]))
+    layer = adapted(x + 500, 32, model.body.get_layer("standardise"))
+    np.testing.assert_allclose(output(layer, x), by_hand(x), atol=1e-4)
+
+
+@pytest.mark.any_backend
 def test_sparse_columns_and_heavy_tails_stay_informative_and_rare_pixels_small():
     random = np.random.default_rng(0)
     lit = np.arange(4000) % 200 == 0
@@ -178,3 +205,10 @@ def test_a_common_extreme_and_the_ends_of_a_few_levels_are_no_sentinels():
     turn = np.arange(64)
     x = np.column_stack([(turn % 2) * (1e3 + turn), turn % 8 == 0, np.minimum(turn % 8, 2)])
     np.testing.assert_allclose(output(adapted(x, 64), x), by_hand(x), atol=1e-4)
+
+
+@pytest.mark.any_backend
+def test_a_cap_and_a_rare_level_are_data():
+    turn, amounts = np.arange(1000), np.random.default_rng(0).lognormal(size=1000)
+    x = np.where(turn[:, None] % 100, np.column_stack([amounts, turn % 50 == 1]), [2000, 100])
+    np.testing.assert_allclose(output(adapted(x, 500), x), by_hand(x), atol=1e-3)

@@ -11,7 +11,7 @@ from keras import layers
 from keras.optimizers import SGD, Adam
 
 from keras_vanish._evidence import Steps
-from keras_vanish._rules import outliers
+from keras_vanish._rules import oddity, outliers
 from keras_vanish.callbacks import TrainingGuard
 
 
@@ -63,13 +63,27 @@ def test_a_model_is_wrecked_only_if_it_stays_far_behind(
 
 
 @pytest.mark.any_backend
-def test_a_far_value_is_a_sentinel_only_far_beyond_a_column_that_varies():
-    ordinary = np.random.default_rng(0).normal(size=(200, 2)) * [1, 0] + [0, 7]
-    ordinary[:5, 1] = 8
-    rows = {(0, 5e3): "sparse feature", (-999, 7): "sentinel", (-999, -999): "sentinel"}
-    for row, oddity in {**rows, (80, 7): "tail", (80, 5e3): "tail", (0, 7): "tail"}.items():
-        assert outliers.oddity_of_inputs(np.array([row]), ordinary) == oddity
-    assert outliers.oddity_of_inputs(np.array([[2e3, 7], [3e3, 7], [9e3, 7]]), ordinary) == "tail"
+def test_a_far_input_is_a_sentinel_only_as_one_value_in_a_column_that_varies():
+    inputs = np.random.default_rng(0).normal(size=(200, 2)) * [1, 0] + [0, 7]
+    inputs[:5, 1] = 8
+
+    def found(*rows):
+        tables = oddity.Rows(np.array(rows), None), oddity.Rows(inputs, None)
+        return oddity.has_sentinel_input(*tables), oddity.has_sparse_feature(*tables)
+
+    assert found([-999, 7], [-999, 7]) == found([1e30, 1e30]) == (True, False)
+    assert found([0, 5e3]) == (False, True)
+    assert found([80, 7]) == found([80, 5e3]) == found([2e3, 7], [9e3, 7]) == (False, False)
+
+
+@pytest.mark.any_backend
+def test_a_far_target_is_a_sentinel_only_as_one_value_that_the_inputs_do_not_foretell():
+    random = np.random.default_rng(0)
+    ordinary = oddity.Rows(random.normal(size=(200, 3)), random.normal(size=(200, 1)))
+    inputs, same = random.normal(size=(4, 3)), np.full((4, 1), -999.0)
+    assert oddity.has_sentinel_target(oddity.Rows(inputs, same), ordinary)
+    assert not oddity.has_sentinel_target(oddity.Rows(inputs + np.eye(3)[1] * 3, same), ordinary)
+    assert not oddity.has_sentinel_target(oddity.Rows(inputs, same + inputs[:, :1]), ordinary)
 
 
 @pytest.mark.any_backend
@@ -118,13 +132,22 @@ def test_a_sentinel_that_wrecks_the_model_is_left_out(make, norm, row):
     assert (first.kind, first.batch) == ("outlier", row // 16) and not guard.stopped
 
 
+def test_a_sentinel_target_is_left_out_before_a_stopper_gives_up():
+    x, y = table()
+    bad, stopper = y.copy(), keras.callbacks.EarlyStopping("loss", patience=2)
+    bad[[300, 1100, 2000]] = -9999
+    model = train(x, bad, Adam(0.01), stopper, TrainingGuard(verbose=0))
+    assert np.mean((model.predict_on_batch(x)[:, 0] - y) ** 2) < 0.05 * y.var()
+
+
 @pytest.mark.any_backend
-@pytest.mark.parametrize("odd", ["rare targets", "new regime", "sparse column"])
+@pytest.mark.parametrize("odd", ["rare targets", "fixed penalty", "new regime", "sparse column"])
 def test_clean_data_that_looks_like_a_sentinel_is_learned_from(odd):
     x, y = table()
     is_odd = np.arange(len(x)) >= 1600 if odd == "new regime" else np.arange(len(x)) % 300 == 299
     size, amount = (5000, 5) if odd == "sparse column" else (5, 200)
     x[:, 0], y = size * is_odd, y + amount * is_odd
+    y = np.where(is_odd, -1000, y) if odd == "fixed penalty" else y
     guard, norm = TrainingGuard(), odd == "sparse column"
     guarded, plain = (train(x, y, Adam(0.01), *some, norm=norm) for some in ([guard], []))
     assert not guard.events

@@ -238,6 +238,7 @@ def test_a_loss_that_is_infinite_beside_a_sound_gradient_never_stops_the_fit(sha
     model.compile(SGD(0.05), loss)
     assert len(fit(model, (x, y), guard, epochs=3).epoch) == 3 and not guard.stopped
     np.testing.assert_allclose(model.get_weights()[0][:, 0], [1, 0, 0, 0], atol=0.01)
+    assert max(event.step for event in guard.events) < 64
 
 
 def test_rare_heavy_rows_and_the_loss_scalers_overflows_are_healthy():

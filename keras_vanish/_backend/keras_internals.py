@@ -303,6 +303,18 @@ def is_fitting_or_evaluating(model: keras.Model) -> bool:
     return bool(_locals_of(["fit", "evaluate"], model))
 
 
+def is_in_a_train_step() -> bool:
+    """Say whether a model's `train_step` is running or being traced, Keras's or the user's."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        # AutoGraph gives a function that it converts a prefix.
+        is_step = frame.f_code.co_name in ("train_step", "tf__train_step")
+        if is_step and isinstance(frame.f_locals.get("self"), keras.Model):
+            return True
+        frame = frame.f_back
+    return False
+
+
 def is_in_a_keras_loop() -> bool:
     """Say whether Keras itself is running some model on batches, rather than exporting it."""
     names = ["fit", "evaluate", "predict", "predict_on_batch", "test_on_batch"]

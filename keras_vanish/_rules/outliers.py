@@ -6,12 +6,12 @@ one step. Size only makes a batch a suspect. What training on it did to the mode
 
 import math
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 
 from keras_vanish._evidence import Steps
 from keras_vanish._evidence.steps import LOSS, SIZES, STATISTICS
+from keras_vanish._rules.oddity import Oddity
 
 # The limits of a step's sizes: those that every finite step meets, and those that none does.
 FINITE = np.full(len(SIZES), np.finfo("float32").max, "float32")
@@ -27,14 +27,8 @@ _SUSTAINED = 5
 _LARGER = 10.0
 # The targets of a batch are large if a constant's loss on it is this many times the usual.
 LARGE_TARGETS = 4.0
-# A column is sparse if this share of its ordinary rows hold one value.
-_SPARSE_SHARE = 0.9
-# A value stands apart at this many times the range of its column. No natural tail has such a gap.
-_APART = 50.0
-# A table has few codes for a missing value.
-_MOST_SENTINELS = 2
 # A model is wrecked if it lacks this share of the skill that it would have without the batch. Where
-# the batch's values stand apart, leaving it out loses nothing, so far less is enough.
+# the batch holds a sentinel, leaving it out loses nothing, so far less is enough.
 _WRECKED, _WRECKED_BY_A_SENTINEL = 0.2, 0.03
 # With less skill than this, the run without the batch is no alternative yet.
 _WORTHWHILE = 0.2
@@ -44,10 +38,6 @@ _HORIZON = 4.0
 _LEARNED = 0.25
 # A network grows towards large values at a quickening pace, about as this power of the time.
 _GROWTH_POWER = 3
-
-
-# What sets a wild batch apart from ordinary ones, which says what leaving it out might lose.
-Oddity = Literal["large targets", "sparse feature", "sentinel", "tail"]
 
 
 def usual_sizes(steps: Steps) -> np.ndarray:
@@ -171,23 +161,6 @@ class Skills:
 
 def is_wild_only_in_statistics(step: Steps, limits: np.ndarray) -> bool:
     return np.flatnonzero(step.sizes[0] > limits).tolist() == [STATISTICS]
-
-
-def oddity_of_inputs(rows: np.ndarray, ordinary: np.ndarray) -> Oddity:
-    """Compare the rows of wild batches with ordinary ones, column by column.
-
-    A sentinel stands in for a measurement, so its column varies. In a column that mostly holds one
-    value, the rare ones are all that there is to learn from.
-    """
-    centre = np.median(ordinary, axis=0)
-    reach = np.quantile(np.abs(ordinary - centre), _SPARSE_SHARE, axis=0)
-    distances = np.abs(rows - centre)
-    is_apart = (distances > _APART * np.ptp(ordinary, axis=0)) & (reach > 0)
-    # Rare amounts may stand apart too, but they differ from each other.
-    if 0 < len(np.unique(rows[is_apart])) <= _MOST_SENTINELS:
-        return "sentinel"
-    is_far = distances.max(axis=0) > WILD * reach
-    return "sparse feature" if is_far.any() and not reach[is_far].any() else "tail"
 
 
 def are_being_learned(epoch_losses: list[float], skill: float, share_done: float) -> bool:

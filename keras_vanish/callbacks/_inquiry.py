@@ -15,7 +15,7 @@ from keras_vanish._fit.replay import Replay
 from keras_vanish._fit.running import RunningFit
 from keras_vanish._fit.snapshot import Snapshot
 from keras_vanish._progress import Standing
-from keras_vanish._rules import curve, outliers
+from keras_vanish._rules import curve, oddity, outliers
 from keras_vanish.callbacks._good_states import State
 
 # Two sets of weights are compared on about this many steps, from all over the recent ones.
@@ -43,7 +43,7 @@ class Suspect:
     limits: np.ndarray = field(default_factory=outliers.FINITE.copy)
     batch: Any = None
     ordinary: list = field(default_factory=list)
-    oddity: outliers.Oddity = "tail"
+    kind: oddity.Oddity = "tail"
     looks: list[tuple[int, float]] = field(default_factory=list)
 
     @property
@@ -101,10 +101,7 @@ class Inquiry:
     def _companions(self, batch: Any) -> list:
         return [other for other in self.ordinary_batches() if _shapes(other) == _shapes(batch)]
 
-    def has_large_targets(self, batch: Any) -> bool:
-        """Say whether a batch may hold much to learn. Where that is not known, it may."""
-        if batch is None:
-            return True
+    def _has_large_targets(self, batch: Any) -> bool:
         others = self._companions(batch)[-_COMPANIONS:]
         with_it = standing(self._fit, [batch, *others]).constant
         without = standing(self._fit, others or self.ordinary_batches()).constant
@@ -117,14 +114,20 @@ class Inquiry:
             return math.nan
         return standing(self._fit, [batch, *self._companions(batch)[-_COMPANIONS:]]).skill
 
-    def oddity_of(self, batch: Any) -> outliers.Oddity:
-        if self.has_large_targets(batch):
+    def oddity_of(self, batch: Any) -> oddity.Oddity:
+        """Say what is odd about a wild batch. One that was not kept may hold much to learn."""
+        if batch is None:
             return "large targets"
+        has_large_targets = self._has_large_targets(batch)
         if not (others := self._companions(batch)):
-            return "tail"
+            return "large targets" if has_large_targets else "tail"
         wild = [batch, *(b for b in self._recent.pinned() if _shapes(b) == _shapes(batch))]
-        tables = (_columns(_data.sample(self._model, iter(some))) for some in (wild, others))
-        return outliers.oddity_of_inputs(*tables)
+        rows = [_rows(_data.sample(self._model, iter(some))) for some in (wild, others)]
+        if has_large_targets:
+            return "sentinel" if oddity.has_sentinel_target(*rows) else "large targets"
+        if oddity.has_sentinel_input(*rows):
+            return "sentinel"
+        return "sparse feature" if oddity.has_sparse_feature(*rows) else "tail"
 
     def attempt(self, steps: int, limits: np.ndarray, ordinary: list) -> Attempt | None:
         """Train for up to `steps` within `limits`. Return None if that goes wrong too."""
@@ -149,10 +152,12 @@ def standing(fit: RunningFit, batches: list | None = None) -> Standing:
     return _progress.Standing(*_backend.worker_mean(fit.model, mine).tolist())
 
 
-def _columns(sample: _data.Sample) -> np.ndarray:
-    """Return all numeric inputs as one table."""
-    numeric = [x for x in _data.leaves(sample.data[0]) if x.dtype.kind in "fiu"]
-    return np.hstack([np.zeros((sample.rows, 0)), *(x.reshape(sample.rows, -1) for x in numeric)])
+def _rows(sample: _data.Sample) -> oddity.Rows:
+    def table(part: Any) -> np.ndarray:
+        numeric = [x.reshape(sample.rows, -1) for x in _data.leaves(part) if x.dtype.kind in "fiu"]
+        return np.hstack([np.zeros((sample.rows, 0)), *numeric])
+
+    return oddity.Rows(*map(table, sample.data[:2]))
 
 
 def _shapes(batch: Any) -> list:

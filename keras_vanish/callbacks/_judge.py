@@ -20,6 +20,8 @@ _MOST_LOOKS = 4
 # Large targets get this share of the run, and this many whole epochs, in which to be learned.
 _GRACE_SHARE = 1 / 3
 _GRACE_EPOCHS = 2
+# If more of the losses are NaN beside a sound gradient, as an empty mean is, such steps are kept.
+_BLANK_SHARE = 0.05
 # Pruning raises the loss on purpose, and its last round may show this many steps later.
 _PRUNING_SHOWS_FOR = 256
 # When no time is left to wait and see, this many steps must show a collapse.
@@ -94,10 +96,13 @@ class Judge:
 
     def widened(self, limits: np.ndarray) -> np.ndarray:
         """Return limits that let a run go on if its data has changed, or its loss is only shown."""
-        last = self.curve.between(self._step - 2 * SHORT)
-        if last.skipped.mean() > 0.5 and not outliers.is_fatal(last[last.skipped]).any():
-            if not np.isfinite(last.losses[last.skipped]).any():
-                return np.where(np.arange(len(limits)) == LOSS, np.inf, limits).astype("float32")
+        steps = self.curve.between(0)
+        is_harmless = steps.skipped & ~outliers.is_fatal(steps)
+        if (is_harmless & ~np.isfinite(steps.losses)).sum() > max(
+            _BLANK_SHARE * len(steps), _FEW_STEPS
+        ):
+            return np.where(np.arange(len(limits)) == LOSS, np.inf, limits).astype("float32")
+        if is_harmless[-2 * SHORT :].mean() > 0.5:
             return np.maximum(limits, outliers.FINITE)
         return limits
 
@@ -172,7 +177,10 @@ class Judge:
         before = self.curve.between(inquiry.good.step, setback.onset.step + SHORT)
         wild = before[outliers.is_wild(before, inquiry.limits) & ~before.skipped][:1]
         if wild and not self.curve.rate_jumped(step := int(wild.numbers[0])):
-            if not setback.is_fatal and inquiry.has_large_targets(inquiry.batch_at(step)):
+            if (
+                not setback.is_fatal
+                and inquiry.oddity_of(inquiry.batch_at(step)) == "large targets"
+            ):
                 self._widen_scale()
                 if not is_over or self._culprit(setback, inquiry, limits) != "weights":
                     return None
@@ -225,17 +233,17 @@ class Judge:
         suspect.due = 2 * self._step - suspect.number
         if not (suspect.looks or self._examine(suspect, inquiry)):
             return None
-        if suspect.looks and suspect.oddity == "sentinel":
+        if suspect.looks and suspect.kind == "sentinel":
             # More wild batches may have come since.
-            suspect.oddity = inquiry.oddity_of(suspect.batch)
+            suspect.kind = inquiry.oddity_of(suspect.batch)
         skill = standing(self._fit, suspect.ordinary).skill
-        needed = outliers.needed_skill(suspect.oddity)
+        needed = outliers.needed_skill(suspect.kind)
         is_spent = len(suspect.looks) == _MOST_LOOKS and not is_over
         if math.isnan(skill) or skill >= needed or is_spent:
             self._close(suspect)
             return None
         suspect.looks.append((self._step, skill))
-        if suspect.oddity == "large targets" and self._may_yet_learn(suspect, inquiry, is_over):
+        if suspect.kind == "large targets" and self._may_yet_learn(suspect, inquiry, is_over):
             return None
         if len(suspect.looks) < 2 and not is_over:
             return None
@@ -258,9 +266,9 @@ class Judge:
             self._suspect = self._states.held = None
             return False
         suspect.batch = inquiry.batch_at(suspect.number)
-        suspect.oddity = inquiry.oddity_of(suspect.batch)
+        suspect.kind = inquiry.oddity_of(suspect.batch)
         is_learned = outliers.is_wild_only_in_statistics(suspect.step, suspect.limits)
-        if is_learned and suspect.oddity == "sparse feature":
+        if is_learned and suspect.kind == "sparse feature":
             self._close(suspect)
         return self._suspect is not None
 

@@ -16,6 +16,9 @@ LARGEST = float(np.finfo("float32").max)
 # An extreme is a sentinel if its gap to the next value is this many times the range of the others.
 # A nearer one in a thousand rows no more than doubles or triples the deviation.
 _SENTINEL_MIN_GAP = 10.0
+# The more rows hold an extreme, the likelier it is real, as a cap or a bright pixel is. So its gap
+# must also be this many ranges times its share: 200 for one row in a hundred.
+_SENTINEL_GAP_BY_SHARE = 20_000.0
 # A more common extreme is the column's ordinary value, as zero is in a sparse column.
 _SENTINEL_MAX_SHARE = 0.35
 # A sentinel is clipped this many deviations beyond the other values, so it still differs from them.
@@ -51,11 +54,17 @@ class Summary(NamedTuple):
     peak_unlike_first: Any = 0.0
 
 
-def has_new_extreme(summary: Summary, rows: Any) -> Any:
-    """Say whether the rows widen the inner range. A sentinel would hide that in the whole range."""
+def has_moved(summary: Summary, rows: Any) -> Any:
+    """Say which columns have left their range in most of these rows, or begun to vary.
+
+    A few stray rows are no reason to change the inputs of weights that are trained already. The
+    range is the inner one, because a sentinel would hide any move within the whole.
+    """
     is_outside = ops.logical_or(rows < summary.inner_min, rows > summary.inner_max)
     is_unknown = ops.logical_and(rows != summary.lowest, rows != summary.highest)
-    return ops.any(ops.logical_and(is_outside, is_unknown))
+    is_new = ops.logical_and(ops.isfinite(rows), ops.logical_and(is_outside, is_unknown))
+    share = ops.mean(ops.cast(is_new, rows.dtype), 0)
+    return share > ops.where(summary.lowest == summary.highest, 0.0, 0.5)
 
 
 def merged(old: Summary, rows: Any, share: Any) -> Summary:
@@ -113,8 +122,10 @@ def statistics(summary: Summary) -> tuple[Any, Any, Any]:
     shares = ops.stack([summary.lowest_share, summary.highest_share])
     inner_range = ops.stack([summary.inner_min, summary.inner_max])
     edges = ops.where(summary.inner_share > 0, inner_range, summary.lowest)
-    is_rare = shares < _SENTINEL_MAX_SHARE * (ops.sum(shares, 0) + summary.inner_share)
-    is_sentinel = ops.logical_and(is_rare, _stands_apart(extremes, edges))
+    of_all = _ratio(shares, ops.sum(shares, 0) + summary.inner_share)
+    least_gaps = ops.maximum(_SENTINEL_MIN_GAP, _SENTINEL_GAP_BY_SHARE * of_all)
+    stands_apart = _stands_apart(extremes, edges, least_gaps)
+    is_sentinel = ops.logical_and(of_all < _SENTINEL_MAX_SHARE, stands_apart)
 
     shares = ops.where(is_sentinel, 0, shares)
     offsets = ops.where(shares > 0, extremes - edges[0], 0)
@@ -128,12 +139,12 @@ def statistics(summary: Summary) -> tuple[Any, Any, Any]:
     return mean, variance, ops.where(is_sentinel, bounds, outward * LARGEST)
 
 
-def _stands_apart(extremes: Any, edges: Any) -> Any:
+def _stands_apart(extremes: Any, edges: Any, least_gaps: Any) -> Any:
     """Say which extremes lie far beyond the `edges` of the inner values."""
     gaps, inner_span = ops.abs(extremes - edges), edges[1] - edges[0]
 
     def exceeds(span: Any) -> Any:
-        return ops.logical_and(span > 0, gaps > _SENTINEL_MIN_GAP * span)
+        return ops.logical_and(span > 0, gaps > least_gaps * span)
 
     # The range of the others takes in the opposite extreme, unless that stands apart too.
     return exceeds(inner_span + ops.flip(ops.where(exceeds(inner_span), 0, gaps), 0))

@@ -8,6 +8,7 @@ import numpy as np
 from keras import initializers, ops
 
 from keras_vanish import _backend
+from keras_vanish._backend import keras_internals
 from keras_vanish.layers import _column_summary
 from keras_vanish.layers._column_summary import LARGEST, Summary
 
@@ -27,9 +28,9 @@ _STOCK_VARIABLES = 3
 class Normalization(keras.layers.Normalization):
     """Standardises each feature of the last axis, by statistics that it gathers in training.
 
-    It adapts to the first 16,384 rows. A value outside the range that it has seen shows that the
-    data has more to tell, so it then adapts until the rows so far have doubled. Ordered rows and
-    features that start late are covered that way, and settled statistics cost next to nothing.
+    It adapts to the first 16,384 rows. A feature that then leaves its range, or only begins to
+    vary, adapts until the rows so far have doubled. Ordered rows and features that start late are
+    covered that way, and settled statistics cost next to nothing.
 
     A feature that has been constant gives 0, a sentinel such as -999999 is clipped, and values
     that are not finite are not counted. `adapt` or `trainable = False` fixes the statistics.
@@ -49,12 +50,9 @@ class Normalization(keras.layers.Normalization):
     def build(self, input_shape: tuple) -> None:
         super().build(input_shape)
         features, add = input_shape[-1], partial(self.add_weight, trainable=False)
-        self.adapt_until = add(
-            (),
-            initializers.Constant(_MIN_ROWS_TO_ADAPT),
-            _backend.COUNTER_DTYPE,
-            name="adapt_until",
-        )
+        start = initializers.Constant(_MIN_ROWS_TO_ADAPT)
+        self.adapt_until = add((features,), start, _backend.COUNTER_DTYPE, name="adapt_until")
+        self.was_fitted = add((), "zeros", name="was_fitted")
         self.bounds = add((2, features), _in_each_column(-LARGEST, LARGEST), name="bounds")
         shape = (len(Summary()), features)
         self.column_summary = add(shape, _in_each_column(*Summary()), name="column_summary")
@@ -62,7 +60,7 @@ class Normalization(keras.layers.Normalization):
     @property
     def is_fixed(self) -> bool:
         """Whether the statistics came from `adapt` or from a stock layer's file, and so stay."""
-        return self.built and int(self.adapt_until.numpy()) == _FIXED
+        return self.built and bool((self.adapt_until.numpy() == _FIXED).all())
 
     def adapt(self, data: Any) -> None:
         """Set the mean and the variance as Keras's layer does. Training then leaves them alone."""
@@ -70,16 +68,20 @@ class Normalization(keras.layers.Normalization):
         self._keep_only_moments(is_fixed=True)
 
     def _keep_only_moments(self, is_fixed: bool) -> None:
-        self.adapt_until.assign(_FIXED if is_fixed else _MIN_ROWS_TO_ADAPT)
+        until = _FIXED if is_fixed else _MIN_ROWS_TO_ADAPT
+        self.adapt_until.assign(np.full(self.adapt_until.shape, until))
+        self.was_fitted.assign(0)
         self.bounds.assign(_in_each_column(-LARGEST, LARGEST)(self.bounds.shape, self.dtype))
         empty = _in_each_column(*Summary())(self.column_summary.shape, self.dtype)
         self.column_summary.assign(empty)
 
     def call(self, inputs: Any, training: bool | None = None) -> Any:
         x = ops.cast(inputs, self.compute_dtype)
-        if training and self.trainable:
+        # A model whose `call` has no `training` argument passes None, even in `fit`.
+        is_in_fit = training is not False and keras_internals.is_in_a_train_step()
+        if (training or is_in_fit) and self.trainable:
             batch = _backend.whole_batch(ops.stop_gradient(x))
-            mean, variance, bounds = self._update(batch)
+            mean, variance, bounds = self._update(batch, is_in_fit)
         else:
             mean, variance, bounds = _read(self.adapt_mean, self.adapt_variance, self.bounds)
         # Where there is no bound, an infinite input must stay infinite, or nobody would see it.
@@ -88,29 +90,34 @@ class Normalization(keras.layers.Normalization):
         # A constant feature has no scale, and no weight has learned what a change in it means.
         return (x - mean) / ops.where(variance > 0, ops.sqrt(variance), np.inf)
 
-    def _update(self, batch: Any) -> tuple:
+    def _update(self, batch: Any, is_in_fit: bool) -> tuple:
         """Take a batch in, and return the mean, the variance and the bounds."""
         variables = (self.adapt_mean, self.adapt_variance, self.bounds, self.column_summary)
         old, (count, until) = _read(*variables), _read(self.count, self.adapt_until)
-        summary, rows = (
-            Summary(*ops.unstack(old[-1])),
-            ops.reshape(batch, (-1, self.bounds.shape[1])),
-        )
+        summary = Summary(*ops.unstack(old[-1]))
+        rows = ops.reshape(batch, (-1, self.bounds.shape[1]))
         size = ops.cast(ops.shape(batch)[0], count.dtype)
+        if is_in_fit:
+            self.was_fitted.assign(1)
+        else:
+            # After `fit`, a direct call is no training but Monte Carlo dropout or the like.
+            size = ops.where(self.was_fitted > 0, ops.zeros_like(size), size)
         total = ops.minimum(count + size, _MAX_COUNT)
-        is_news = ops.logical_and(until != _FIXED, _column_summary.has_new_extreme(summary, rows))
+        is_open = ops.logical_and(until != _FIXED, size > 0)
+        is_news = ops.logical_and(is_open, _column_summary.has_moved(summary, rows))
         until = ops.where(is_news, ops.maximum(until, 2 * total), until)
+        is_adapting = ops.logical_and(is_open, count < until)
 
         def adapted() -> tuple:
             share = ops.cast(size, rows.dtype) / ops.cast(total, rows.dtype)
-            new = _column_summary.merged(summary, rows, share)
-            return (*_column_summary.statistics(new), ops.stack(list(new)))
+            merged = _column_summary.merged(summary, rows, share)
+            new = (*_column_summary.statistics(merged), ops.stack(list(merged)))
+            return tuple(ops.where(is_adapting, *pair) for pair in zip(new, old))
 
-        is_adapting = ops.logical_and(count < until, size > 0)
-        state = _backend.cond(is_adapting, adapted, lambda: old)
-        for variable, value in zip(
-            (*variables, self.count, self.adapt_until), (*state, total, until)
-        ):
+        state = _backend.cond(ops.any(is_adapting), adapted, lambda: old)
+        self.count.assign(total)
+        self.adapt_until.assign(until)
+        for variable, value in zip(variables, state):
             variable.assign(value)
         return state[:-1]
 
