@@ -99,7 +99,7 @@ def test_statistics_settle_until_the_data_leaves_its_range():
     # A column that has been constant is ignored, until it is trained on as it changes.
     late = np.column_stack([x[:, 0], 7 + 1e3 * x[:, 0]])
     assert not output(layer, late)[:, 1].any()
-    assert output(adapted(late, 4096, layer), late)[:, 1].std() == pytest.approx(2, rel=0.05)
+    assert output(adapted(late, 4096, layer), late)[:, 1].std() == pytest.approx(5**0.5, 0.05)
 
 
 @pytest.mark.any_backend

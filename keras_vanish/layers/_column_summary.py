@@ -25,13 +25,14 @@ _SENTINEL_MAX_SHARE = 0.35
 # At three or four, one row of sentinels can wreck a regression under SGD.
 _SENTINEL_MARGIN = 1.0
 # A sparse column mostly holds one value, so its deviation is far below the size of its others. Its
-# busiest batch is scaled to at most this mean square, or SGD diverges when a feature starts late.
-_BUSIEST_MEAN_SQUARE = 4.0
+# busiest batch is scaled to at most this mean square. At 25, SGD diverges when a feature starts
+# late, and at 4, Adam learns it slowly.
+_BUSIEST_MEAN_SQUARE = 9.0
 # A smaller batch, such as the last of an epoch, says too little about how busy a column can be.
 _BUSIEST_MIN_ROWS = 8
-# The more columns, the more rare values are noise. With this many, each is scaled as if it had
-# filled a batch. Without that, rarely lit pixels add a tenth to the errors on MNIST.
-_WIDE_COLUMNS = 800
+# The more columns, the more rare values are noise. With this many, each is scaled to this mean
+# square. Without that, rarely lit pixels add a tenth to the errors on MNIST.
+_WIDE_COLUMNS, _WIDE_MEAN_SQUARE = 800, 4.0
 
 
 class Summary(NamedTuple):
@@ -155,8 +156,9 @@ def _density(summary: Summary, total: Any) -> Any:
     # A sparse column rests at an extreme, and one that starts late at its first value.
     away = summary.inner_share + ops.minimum(summary.lowest_share, summary.highest_share)
     active = _ratio(ops.minimum(away, summary.share_unlike_first), total)
-    busiest = ops.maximum(summary.peak_unlike_first, min(1.0, total.shape[0] / _WIDE_COLUMNS))
-    return ops.minimum(_BUSIEST_MEAN_SQUARE * active / busiest, 1)
+    for_width = min(1.0, total.shape[0] / _WIDE_COLUMNS) / _WIDE_MEAN_SQUARE
+    least = ops.maximum(summary.peak_unlike_first / _BUSIEST_MEAN_SQUARE, for_width)
+    return ops.minimum(active / least, 1)
 
 
 def _pooled(values: Any, weights: Any, share: Any, mean: Any, variance: Any) -> tuple:
