@@ -55,7 +55,9 @@ def test_no_pass_is_larger_than_the_users_batch_and_a_generator_is_spared():
     model.compile("sgd", LOGITS)
     rows = (x[start : start + 20] for start in range(0, 600, 20))
     monitor, stopper = GradientMonitor(sample=rows), PlateauStopping("loss", 1, 0.9, verbose=0)
-    fit(model, (x[:240], y[:240]), monitor, stopper, batch_size=12, epochs=3)
+    # To learn a model's shapes, Keras first calls it on batches of its own invention.
+    begin = keras.callbacks.LambdaCallback(on_train_begin=lambda _: counter.note.__self__.clear())
+    fit(model, (x[:240], y[:240]), begin, monitor, stopper, batch_size=12, epochs=3)
     assert "constant" in monitor.report().reason and "not compared" not in stopper.message
     assert max(counter.note.__self__ - {None}) == 12
     # Seven batches hold 128 rows.

@@ -97,7 +97,7 @@ class Judge:
     def widened(self, limits: np.ndarray) -> np.ndarray:
         """Return limits that let a run go on if its data has changed, or its loss is only shown."""
         steps = self.curve.between(0)
-        is_harmless = steps.skipped & ~outliers.is_fatal(steps)
+        is_harmless = steps.skipped & ~outliers.is_fatal(steps) & ~steps.overflowed
         if (is_harmless & ~np.isfinite(steps.losses)).sum() > max(
             _BLANK_SHARE * len(steps), _FEW_STEPS
         ):

@@ -17,7 +17,7 @@ _EXPLANATIONS = {
     "plateau": "{monitor} has stopped improving",
     "overfitting": "{monitor} is getting worse while the training loss falls",
     "never_learned": "the model does no better than a constant prediction",
-    "diverged": "the loss or {monitor} is NaN, infinite or blown up",
+    "diverged": "the loss or the monitored value is NaN, infinite or blown up",
 }
 _UNMEASURED = "{monitor} has made no real progress in this fit"
 _NEXT_STEPS = {
