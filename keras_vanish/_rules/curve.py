@@ -260,6 +260,11 @@ class Curve:
         """Forget the recent steps, which were undone."""
         self._recent = None
 
+    def widen_scale(self) -> None:
+        """Where a few large targets make up most of the loss, ordinary batches count for less."""
+        steps = self.between(0)
+        self.start = float(np.fmax(self.start, steps.losses[~steps.skipped].mean()))
+
     def accept(self) -> None:
         """Take the present state as the usual one: the task has changed, and not the model."""
         if self._recent:

@@ -1,7 +1,6 @@
 """The guard's experiments. They leave the run as it was, and say what is to blame."""
 
 import math
-from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import cycle, islice
 from typing import Any, NamedTuple
@@ -26,37 +25,21 @@ _MOST_PASSES = 4
 _COMPANIONS = 7
 
 
-@dataclass
-class Suspect:
-    """A wild step whose consequences are not known yet.
-
-    Attributes:
-        due: The step at which to look next.
-        limits: The sizes that would keep such batches out.
-        batch: Its own, once it has been looked at. None if that was not kept.
-        ordinary: The batches on which the model is judged.
-        looks: The step and the model's skill at each look.
-    """
-
-    step: Steps
-    due: float
-    limits: np.ndarray = field(default_factory=outliers.FINITE.copy)
-    batch: Any = None
-    ordinary: list = field(default_factory=list)
-    kind: oddity.Oddity = "tail"
-    looks: list[tuple[int, float]] = field(default_factory=list)
-
-    @property
-    def number(self) -> int:
-        return int(self.step.numbers[0])
-
-
 class Attempt(NamedTuple):
     """The run made again from a good state, without the wild batches."""
 
     snapshot: Snapshot
     level: float
     skill: float
+
+
+class Wreck(NamedTuple):
+    """A batch wrecked the model, and an attempt without such batches went well."""
+
+    step: Steps
+    good: State
+    limits: np.ndarray
+    attempt: Attempt
 
 
 class Inquiry:

@@ -12,14 +12,9 @@ from keras_vanish._fit.running import RunningFit
 from keras_vanish._rules import collapse, curve, outliers
 from keras_vanish._rules.curve import SHORT, Curve, Setback
 from keras_vanish.callbacks._good_states import GoodStates, State
-from keras_vanish.callbacks._inquiry import Attempt, Inquiry, Suspect, standing
+from keras_vanish.callbacks._inquiry import Inquiry, Wreck, standing
+from keras_vanish.callbacks._suspects import Suspects
 
-# A suspect is first looked at after this many steps, and again each time that its age doubles.
-_FIRST_LOOK = 96
-_MOST_LOOKS = 4
-# Large targets get this share of the run, and this many whole epochs, in which to be learned.
-_GRACE_SHARE = 1 / 3
-_GRACE_EPOCHS = 2
 # If more of the losses are NaN beside a sound gradient, as an empty mean is, such steps are kept.
 _BLANK_SHARE = 0.05
 # Pruning raises the loss on purpose, and its last round may show this many steps later.
@@ -37,15 +32,6 @@ class Collapse(NamedTuple):
     good: State
 
 
-class Wreck(NamedTuple):
-    """A batch wrecked the model, and an attempt without such batches went well."""
-
-    step: Steps
-    good: State
-    limits: np.ndarray
-    attempt: Attempt
-
-
 class Judge:
     """Follows one compiled model through one fit.
 
@@ -56,18 +42,15 @@ class Judge:
     def __init__(self, fit: RunningFit, step: int) -> None:
         assert fit.recorder
         self._fit, self._recorder = fit, fit.recorder
-        self.curve, self._sizes, self._states = Curve([]), outliers.SizeWatch(), GoodStates()
-        self._suspect: Suspect | None = None
-        self._first_step = self._step = step
-        self._last_wild: Steps | None = None
+        self.curve, self._states = Curve([]), GoodStates()
+        self._suspects = Suspects(fit, self.curve, self._states, self._inquiry, step)
+        self._step = step
         self._pruned_at = self._rest_until = -math.inf
         self._good_steps = 0
         self._constant: float | None = None
         self._has_rolled_back = False
-        self._epoch_losses: list[float] = []
-        self._losses: list[tuple[float, int]] = []
         self._recorder.changing.begin()
-        self._states.add(self._recorder.changing.variables(), step, self._sizes.usual)
+        self._states.add(self._recorder.changing.variables(), step, outliers.UNKNOWN)
 
     def add(self, steps: Steps) -> None:
         self.curve.layers = self.curve.layers or self._recorder.ring.table.names
@@ -75,32 +58,18 @@ class Judge:
         self._states.complete(self._recorder.changing.take_first_values())
         self._step = self._recorder.step
         self._good_steps += int((~steps.skipped).sum())
-        self._losses.append((steps.losses[~steps.skipped].sum(), int((~steps.skipped).sum())))
         self._pruned_at = self._pruned_at if self._fit.is_settled else self._step
-        if (wild := self._sizes.sudden(steps)) and self._fit.recent:
-            self._last_wild = wild[-1:]
-            suspects = self._sizes.uncleared(wild)
-            self._fit.recent.pin(int((suspects or wild).numbers[0]))
-            if suspects and not self._suspect:
-                self._open(suspects[:1])
-
-    def _open(self, step: Steps) -> None:
-        if not self.curve.rate_jumped(step.numbers[0]):
-            self._suspect = Suspect(step, step.numbers[0] + _FIRST_LOOK)
-            self._states.held = self._states.before(step.numbers[0]).step
+        self._suspects.add(steps)
 
     def end_epoch(self) -> None:
-        total, count = np.sum([(0, 0), *self._losses], axis=0)
-        self._epoch_losses.append(total / count if count else math.nan)
-        self._losses = []
+        self._suspects.end_epoch()
 
     def widened(self, limits: np.ndarray) -> np.ndarray:
         """Return limits that let a run go on if its data has changed, or its loss is only shown."""
         steps = self.curve.between(0)
         is_harmless = steps.skipped & ~outliers.is_fatal(steps) & ~steps.overflowed
-        if (is_harmless & ~np.isfinite(steps.losses)).sum() > max(
-            _BLANK_SHARE * len(steps), _FEW_STEPS
-        ):
+        blanks = (is_harmless & ~np.isfinite(steps.losses)).sum()
+        if blanks > max(_BLANK_SHARE * len(steps), _FEW_STEPS):
             return np.where(np.arange(len(limits)) == LOSS, np.inf, limits).astype("float32")
         if is_harmless[-2 * SHORT :].mean() > 0.5:
             return np.maximum(limits, outliers.FINITE)
@@ -110,20 +79,17 @@ class Judge:
         """Keep the present state if the run is at its best, and say whether it is."""
         if not self.curve.note_best():
             return False
-        if self._states.is_due(self._step) and self._steps_since_wild() > SHORT:
+        if self._states.is_due(self._step) and self._suspects.steps_since_wild() > SHORT:
             self._fit.synced_model()
-            self._states.add(self._recorder.changing.variables(), self._step, self._sizes.usual)
+            usual = self._suspects.sizes.usual
+            self._states.add(self._recorder.changing.variables(), self._step, usual)
         return True
-
-    def _steps_since_wild(self) -> float:
-        return self._step - self._last_wild.numbers[0] if self._last_wild else math.inf
 
     def rewind(self, good: State) -> None:
         self._states.drop_after(good.step)
-        self._sizes.rewind(good.usual)
+        self._suspects.rewind(good)
         self.curve.rewind()
-        self._suspect, self._good_steps, self._has_rolled_back = None, 0, True
-        self._last_wild, self._rest_until = None, -math.inf
+        self._good_steps, self._has_rolled_back, self._rest_until = 0, True, -math.inf
 
     def review(self, limits: np.ndarray) -> Collapse | Wreck | None:
         """Look into whatever has had enough time to show its consequences."""
@@ -133,9 +99,7 @@ class Judge:
             if found := self._look_into(setback, limits):
                 return found
             self._rest_until = self._step + max(_REST, setback.length)
-        if self._suspect and self._step >= self._suspect.due:
-            return self._look_at_suspect(self._suspect)
-        return None
+        return self._suspects.review()
 
     def quick_look(self, limits: np.ndarray) -> Collapse | Wreck | None:
         """A stopper or a checkpoint must not meet a spike that is only a few steps old."""
@@ -147,10 +111,7 @@ class Judge:
         setback = self.curve.setback() or self.curve.setback(_FEW_STEPS) or self.curve.last_steps()
         if setback and (found := self._look_into(setback, limits, is_over=True)):
             return found
-        # Batches that the model got over before may still leave no time for that at the end.
-        if self._last_wild and not self._suspect and self._steps_since_wild() < 2 * _FIRST_LOOK:
-            self._open(self._last_wild)
-        return self._look_at_suspect(self._suspect, is_over=True) if self._suspect else None
+        return self._suspects.last_look()
 
     def _inquiry(self, step: int) -> Inquiry | None:
         recent = self._fit.recent
@@ -181,7 +142,7 @@ class Judge:
                 not setback.is_fatal
                 and inquiry.oddity_of(inquiry.batch_at(step)) == "large targets"
             ):
-                self._widen_scale()
+                self.curve.widen_scale()
                 if not is_over or self._culprit(setback, inquiry, limits) != "weights":
                     return None
                 return Collapse(setback, inquiry.good)
@@ -217,73 +178,3 @@ class Judge:
             for steps in (inquiry.old, inquiry.new)
         )
         return collapse.blame(old, new, self.curve.best, self._least_rise(setback))
-
-    def _widen_scale(self) -> None:
-        """Where a few large targets make up most of the loss, ordinary batches count for less."""
-        steps = self.curve.between(0)
-        self.curve.start = float(np.fmax(self.curve.start, steps.losses[~steps.skipped].mean()))
-
-    def _close(self, suspect: Suspect) -> None:
-        self._sizes.clear(suspect.step, self._step)
-        self._suspect = self._states.held = None
-
-    def _look_at_suspect(self, suspect: Suspect, is_over: bool = False) -> Wreck | None:
-        if not (inquiry := self._inquiry(suspect.number)):
-            return None
-        suspect.due = 2 * self._step - suspect.number
-        if not (suspect.looks or self._examine(suspect, inquiry)):
-            return None
-        if suspect.looks and suspect.kind == "sentinel":
-            # More wild batches may have come since.
-            suspect.kind = inquiry.oddity_of(suspect.batch)
-        skill = standing(self._fit, suspect.ordinary).skill
-        needed = outliers.needed_skill(suspect.kind)
-        is_spent = len(suspect.looks) == _MOST_LOOKS and not is_over
-        if math.isnan(skill) or skill >= needed or is_spent:
-            self._close(suspect)
-            return None
-        suspect.looks.append((self._step, skill))
-        if suspect.kind == "large targets" and self._may_yet_learn(suspect, inquiry, is_over):
-            return None
-        if len(suspect.looks) < 2 and not is_over:
-            return None
-        then, earlier = suspect.looks[-2:][0]
-        left = 0 if is_over else (self._last_step - self._step) / (self._step - then)
-        attempt = inquiry.attempt(self._step - inquiry.good.step, suspect.limits, suspect.ordinary)
-        without = attempt.skill if attempt else math.nan
-        skills = outliers.Skills(earlier, skill, without, left, needed)
-        if attempt and skills.is_wrecked:
-            return Wreck(suspect.step, inquiry.good, suspect.limits, attempt)
-        if skills.is_telling and not skills.is_behind:
-            self._close(suspect)
-        return None
-
-    def _examine(self, suspect: Suspect, inquiry: Inquiry) -> bool:
-        """Find out what kind of batch a suspect had, and say whether it remains one."""
-        suspect.limits, suspect.ordinary = inquiry.limits, inquiry.ordinary_batches()
-        if not outliers.is_wild(suspect.step, suspect.limits).any():
-            # The batches after it are like it.
-            self._suspect = self._states.held = None
-            return False
-        suspect.batch = inquiry.batch_at(suspect.number)
-        suspect.kind = inquiry.oddity_of(suspect.batch)
-        is_learned = outliers.is_wild_only_in_statistics(suspect.step, suspect.limits)
-        if is_learned and suspect.kind == "sparse feature":
-            self._close(suspect)
-        return self._suspect is not None
-
-    @property
-    def _last_step(self) -> float:
-        """Where the fit would end. Infinite if the length of an epoch is not known."""
-        return self._first_step + len(self._fit.epochs) * (self._fit.steps or math.inf)
-
-    def _may_yet_learn(self, suspect: Suspect, inquiry: Inquiry, is_over: bool) -> bool:
-        """While a model learns large targets, it is often worse on all others."""
-        self._widen_scale()
-        done, whole = self._step - self._first_step, self._last_step - self._first_step
-        grace = max(_GRACE_SHARE * whole, _GRACE_EPOCHS * (self._fit.steps or math.inf) + 1)
-        if done < grace and not is_over:
-            suspect.due = self._first_step + grace
-            return True
-        skill = inquiry.skill_with(suspect.batch)
-        return outliers.are_being_learned(self._epoch_losses, skill, min(done / whole, 1))

@@ -16,8 +16,8 @@ from keras_vanish._rules.curve import SHORT, Setback
 from keras_vanish._rules.pace import Pace
 from keras_vanish.callbacks._good_states import State
 from keras_vanish.callbacks._guard_log import GuardLog
-from keras_vanish.callbacks._inquiry import Attempt
-from keras_vanish.callbacks._judge import Collapse, Judge, Wreck
+from keras_vanish.callbacks._inquiry import Attempt, Wreck
+from keras_vanish.callbacks._judge import Collapse, Judge
 from keras_vanish.history import Event
 
 # The share of bad batches is taken over at most the last of these steps, and at least the first.
