@@ -105,6 +105,8 @@ def jump(rate, loss=3):
         ([np.inf], [np.inf], "data"),
         # Ordered rows: the old weights suit only the part that is like their last batches.
         ([9.0, 0.1, 0.1, 0.1], [2.3], "data"),
+        # The rare large targets have been learned.
+        ([0.1] * 23 + [900], [2.3], "unknown"),
         # It has healed since.
         ([0.1], [0.2], "unknown"),
         ([np.nan], [2.3], "unknown"),

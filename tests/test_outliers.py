@@ -83,16 +83,9 @@ def test_a_far_target_is_a_sentinel_only_as_one_value_that_the_inputs_do_not_for
     inputs, same = random.normal(size=(4, 3)), np.full((4, 1), -999.0)
     assert oddity.has_sentinel_target(oddity.Rows(inputs, same), ordinary)
     assert not oddity.has_sentinel_target(oddity.Rows(inputs + np.eye(3)[1] * 3, same), ordinary)
+    assert not oddity.has_sentinel_target(oddity.Rows(inputs, same - 1), ordinary)
+    assert oddity.has_sentinel_target(oddity.Rows(inputs, same + 1e6), ordinary)
     assert not oddity.has_sentinel_target(oddity.Rows(inputs, same + inputs[:, :1]), ordinary)
-
-
-@pytest.mark.any_backend
-def test_large_targets_must_show_more_progress_as_the_run_goes_on():
-    assert outliers.are_being_learned([100, 98], 0.0, 1 / 3)
-    assert not outliers.are_being_learned([100, 98, 90], 0.0, 1)
-    # They were learned within the first epoch, or that is not known.
-    assert outliers.are_being_learned([100, 100], 0.6, 1)
-    assert outliers.are_being_learned([100, 100], np.nan, 1)
 
 
 def train(x, y, optimizer, *callbacks, norm=False):

@@ -313,7 +313,8 @@ def test_a_rollback_restores_the_optimizer_too_and_repeated_ones_stop(capsys):
 
 def test_many_bad_batches_stop_the_run_and_point_at_the_data(capsys):
     bad, _ = spoiled(range(1, 75, 4), np.nan, rows=600)
-    model, guard = network(), TrainingGuard()
+    assert len(fit(network(), bad, TrainingGuard(verbose=0), epochs=4).epoch) == 4
+    model, guard = network(), TrainingGuard(max_bad_share=0.1)
     assert len(fit(model, bad, guard, epochs=9).history["loss"]) == 2
     assert (guard.events[-1].kind, guard.events[-1].action) == ("bad_data", "stopped")
     assert "Check the data" in guard.stopped and all(np.isfinite(a).all() for a in state(model))

@@ -105,10 +105,14 @@ class RecentCalls:
             for index, batch in enumerate(_backend.batches_in(self._model, call.data))
         }
 
+    def call_at(self, step: int) -> Call | None:
+        size = self._model.steps_per_execution
+        return next((call for call in self._calls if 0 <= step - call.step < size), None)
+
     def batch_at(self, step: int) -> Any:
         """Return the batch of one step, or None if it was not kept."""
-        before = [call for call in self._calls if call.step <= step][-1:]
-        return {**self.batches(before), **dict(self._pinned)}.get(step)
+        call = self.call_at(step)
+        return {**self.batches([call] if call else []), **dict(self._pinned)}.get(step)
 
     def pin(self, step: int) -> None:
         """Keep a batch for longer."""

@@ -39,10 +39,10 @@ class Gate:
         self._last_logs.set(np.zeros(_MOST_LOGS, "float32"))
 
     @contextmanager
-    def around(self, optimizer: keras.Optimizer) -> Iterator[None]:
+    def around(self, optimizer: keras.Optimizer, may_cap: bool = True) -> Iterator[None]:
         """Cap the rate of one update, and see that loss scaling notices every overflow."""
         with ExitStack() as stack:
-            for member in _optimizers.members(optimizer):
+            for member in _optimizers.members(optimizer) if may_cap else ():
                 cap = self.caps.value[self._members.index(member)]
                 stack.enter_context(keras_internals.changed_rate(member, partial(_at_most, cap)))
             if _optimizers.scales_loss(optimizer):

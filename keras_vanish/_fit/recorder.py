@@ -113,12 +113,12 @@ class Recorder(StepHook):
 
     Attributes:
         step: The number, within the whole run, of the next step to be read.
-        changing, journal: Only a guard uses them.
+        is_capped, changing, journal: Only a guard uses them.
     """
 
     def __init__(self, model: keras.Model, is_guarded: bool) -> None:
         super().__init__(model)
-        self.is_guarded = is_guarded
+        self.is_guarded, self.is_capped = is_guarded, False
         self.made: Ring | None = None
         self.step = self._batch = self._calls = 0
         between = _STEPS_GUARDED if is_guarded else _STEPS_WATCHED
@@ -143,6 +143,11 @@ class Recorder(StepHook):
         assert self.ring.gate
         return self.ring.gate
 
+    def set_gate(self, limits: np.ndarray, caps: np.ndarray) -> None:
+        self.gate.limits.set(limits)
+        self.gate.caps.set(caps)
+        self.is_capped = bool(np.isfinite(caps).any())
+
     def cells(self) -> list[_backend.Cell]:
         return self.ring.cells
 
@@ -151,6 +156,7 @@ class Recorder(StepHook):
 
     def reset(self) -> None:
         self.step = self._batch = self._calls = 0
+        self.is_capped = False
         if self.made:
             self.made.reset()
 
@@ -188,7 +194,10 @@ class Recorder(StepHook):
 
 
 class _WithoutUndoing(StepHook):
-    """Fills the same ring, and leaves the undoing of a bad step to the `Journal`."""
+    """Fills the same ring, and leaves the undoing of a bad step to the `Journal`.
+
+    It cannot cap the rate: even a cap that does not bind changes how a schedule is rounded.
+    """
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__(recorder.model)
@@ -284,7 +293,7 @@ class _Step:
         elif self._undoes:
             transaction.keep([*update.variables, *update.optimizer.variables])
         transaction.is_watching = False
-        with ring.gate.around(update.optimizer):
+        with ring.gate.around(update.optimizer, may_cap=self._undoes):
             yield
         transaction.is_watching = True
 

@@ -275,7 +275,7 @@ class RunningFit:
             detour.hooks += hooks
             detour.taps += taps
             if recorder and recorder.journal.is_open:
-                if self._may_write_between_steps():
+                if recorder.is_capped or self._may_write_between_steps():
                     recorder.journal.close()
                 else:
                     detour.journal = recorder.journal, recorder.without_undoing

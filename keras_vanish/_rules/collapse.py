@@ -53,10 +53,13 @@ def blame(old: np.ndarray, new: np.ndarray, best: float, least_rise: float) -> C
         return "unknown"
     if then[-1] == math.inf or now[-1] == math.inf:
         return "data" if then[-1] == math.inf else "weights"
+    # Training lowers the mean. Rare large targets may outweigh all that the other batches lost.
+    is_known = np.isfinite(old + new)
+    is_ahead = new[is_known].sum() < old[is_known].sum()
     # With ordered rows, old weights suit only the batches that are like their last ones.
     worst, level = then[then < math.inf].max(), curve.median(new)
     if level - curve.median(old) > least_rise and worst - best < _LEFT_OVER * (level - best):
-        return "weights"
+        return "unknown" if is_ahead else "weights"
     return "data" if worst - best > least_rise / 2 else "unknown"
 
 

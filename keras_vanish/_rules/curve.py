@@ -16,6 +16,8 @@ SHORT, _LONG = 8, 48
 # A collapse gives up this share of all that was gained, which a warm restart does not. At a rate
 # never tried before, far less is enough.
 _LOST, _LOST_AT_A_NEW_RATE = 0.5, 0.08
+# A setback is mild if it gives up less than this share.
+_MILD = 0.2
 # A rate is new if it is this many times any that had gone well for so many steps.
 NEW_RATE, _TRIED_FOR = 2.0, 128
 # A run that gained less than this share of its first loss is judged as if it had gained that much.
@@ -45,7 +47,7 @@ class Setback:
         at_a_new_rate: Whether the learning rate had risen above any that went well.
         after_a_jump: Whether it had done so within a few steps, and not along a ramp.
         above_start: By how many times its first value the loss has risen since then.
-        is_mild: Whether the run has kept more than half of its gain.
+        is_mild: Whether the run has kept most of its gain.
         is_stuck: Whether most of the last steps failed outright.
         is_healing: Whether the loss is on its way back.
         length: The steps since the onset.
@@ -200,7 +202,7 @@ class Curve:
             is_new,
             after_a_jump=is_new and self.rate_jumped(step),
             above_start=(level - self.start) / (abs(self.start) or 1.0),
-            is_mild=level - self.best < _LOST * gain(self.start, self.best),
+            is_mild=level - self.best < _MILD * gain(self.start, self.best),
             is_stuck=level == math.inf,
             is_healing=level - self.best < _HEALING * (earlier - self.best),
             length=len(recent) - at,

@@ -8,6 +8,8 @@ Oddity = Literal["large targets", "sparse feature", "sentinel", "tail"]
 
 # A value is far at this many times the spread of the others. A natural tail seldom has such a gap.
 _FAR = 30.0
+# A fixed reward or a cap is far too. A sentinel is all nines, or this far: too far to be learned.
+_VERY_FAR = 1000.0
 # A column is sparse if this share of its ordinary rows hold one value.
 _SPARSE_SHARE = 0.9
 # In standard errors. A table has many columns, so it takes more than the usual two.
@@ -52,9 +54,15 @@ def _hold_a_sentinel(wild: np.ndarray, ordinary: np.ndarray) -> np.ndarray:
     for values in (every[:, varies], -every[:, varies]):
         is_extreme = values == values.max(axis=0)
         others = np.ma.array(values, mask=is_extreme)
-        is_far = values.max(axis=0) - others.max(axis=0) > _FAR * others.ptp(axis=0)
+        extremes = values.max(axis=0)
+        least = np.where([_is_all_nines(value) for value in extremes], _FAR, _VERY_FAR)
+        is_far = extremes - others.max(axis=0) > least * others.ptp(axis=0)
         found |= (is_extreme & is_far.filled(False))[: len(wild)].any(axis=1)
     return found
+
+
+def _is_all_nines(value: float) -> bool:
+    return set(f"{value:.7g}") <= set("-.9")
 
 
 def _centre_and_reach(ordinary: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -34,10 +34,6 @@ _WRECKED, _WRECKED_BY_A_SENTINEL = 0.2, 0.03
 _WORTHWHILE = 0.2
 # Progress is carried forward for at most this many times the steps in which it was seen.
 _HORIZON = 4.0
-# Large targets count as learned once the model has removed this share of their loss.
-_LEARNED = 0.25
-# A network grows towards large values at a quickening pace, about as this power of the time.
-_GROWTH_POWER = 3
 
 
 def usual_sizes(steps: Steps) -> np.ndarray:
@@ -159,19 +155,11 @@ class Skills:
         return self.is_telling and ahead < self.needed * self.without
 
 
-def is_wild_only_in_statistics(step: Steps, limits: np.ndarray) -> bool:
-    return np.flatnonzero(step.sizes[0] > limits).tolist() == [STATISTICS]
+def holds_much_to_learn(oddity: Oddity, step: Steps, limits: np.ndarray) -> bool:
+    """Say whether a wild batch must be trained on, whatever that costs on ordinary ones.
 
-
-def are_being_learned(epoch_losses: list[float], skill: float, share_done: float) -> bool:
-    """Say whether large targets are on course to be learned by the end of the run.
-
-    Args:
-        epoch_losses: Such targets make up most of an epoch's mean, so it falls only with theirs.
-        skill: On a batch that holds one. It shows what was learned within the first epoch.
-        share_done: Of the run's steps.
+    A model that is learning large targets is often worse on all others, for most of the run. And
+    a sparse feature that upsets only BatchNormalization's statistics is being learned.
     """
-    if len(epoch_losses) < 2 or math.isnan(skill):
-        return True
-    first, needed = epoch_losses[0], _LEARNED * share_done**_GROWTH_POWER
-    return skill >= needed or not min(epoch_losses[1:]) > first - needed * abs(first)
+    only_statistics = np.flatnonzero(step.sizes[0] > limits).tolist() == [STATISTICS]
+    return oddity == "large targets" or (oddity == "sparse feature" and only_statistics)

@@ -61,12 +61,15 @@ class Inquiry:
         self._compared = self._calls[::-stride][::-1]
 
     @cached_property
-    def old(self) -> Steps:
-        """The figures of the good weights. A loss that a counter has switched on stays on."""
+    def _old_weights(self) -> Snapshot:
+        """The good state but for its counters, so that a loss that one has switched on stays on."""
         trainable = set(map(id, self._model.trainable_variables))
         kept = self.good.snapshot.weights
-        weights = Snapshot([(v, value) for v, value in kept if value.ndim or id(v) in trainable])
-        return self._replay.evaluate(weights, self._compared)
+        return Snapshot([(v, value) for v, value in kept if value.ndim or id(v) in trainable])
+
+    @cached_property
+    def old(self) -> Steps:
+        return self._replay.evaluate(self._old_weights, self._compared)
 
     @cached_property
     def new(self) -> Steps:
@@ -91,11 +94,12 @@ class Inquiry:
         own = with_it * (len(others) + 1) - without * len(others)
         return not own - without < outliers.LARGE_TARGETS * abs(without)
 
-    def skill_with(self, batch: Any) -> float:
-        """Return the model's skill on a batch among ordinary ones, or NaN if it was not kept."""
-        if batch is None:
-            return math.nan
-        return standing(self._fit, [batch, *self._companions(batch)[-_COMPANIONS:]]).skill
+    def is_wild_in_itself(self, step: int) -> bool:
+        """Say whether a step's batch is wild for the good weights too. If it is not kept, it is."""
+        if not (call := self._recent.call_at(step)):
+            return True
+        found = self._replay.evaluate(self._old_weights, [call])
+        return bool(outliers.fails(found, self.limits).any())
 
     def oddity_of(self, batch: Any) -> oddity.Oddity:
         """Say what is odd about a wild batch. One that was not kept may hold much to learn."""
@@ -118,7 +122,9 @@ class Inquiry:
         calls: list[Call] = list(islice(cycle(self._calls), max(count, 1)))
         with self._replay.starting_from(self.good.snapshot):
             made = self._replay.train(calls, limits)
-            if made.skipped.mean() > outliers.MOST_WILD and not outliers.is_fatal(self.old).any():
+            is_stuck = len(made) >= curve.SHORT and made.skipped[-curve.SHORT :].all()
+            is_choosy = made.skipped.mean() > outliers.MOST_WILD
+            if is_stuck or (is_choosy and not outliers.is_fatal(self.old).any()):
                 return None
             last = made[~made.skipped][-_COMPARED_STEPS:]
             skill = standing(self._fit, ordinary).skill if ordinary else math.nan

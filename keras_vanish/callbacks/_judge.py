@@ -46,7 +46,7 @@ class Judge:
         self._suspects = Suspects(fit, self.curve, self._states, self._inquiry, step)
         self._step = step
         self._pruned_at = self._rest_until = -math.inf
-        self._good_steps = 0
+        self._has_moved = False
         self._constant: float | None = None
         self._has_rolled_back = False
         self._recorder.changing.begin()
@@ -57,12 +57,9 @@ class Judge:
         self.curve.add(steps)
         self._states.complete(self._recorder.changing.take_first_values())
         self._step = self._recorder.step
-        self._good_steps += int((~steps.skipped).sum())
+        self._has_moved |= not steps.skipped.all()
         self._pruned_at = self._pruned_at if self._fit.is_settled else self._step
         self._suspects.add(steps)
-
-    def end_epoch(self) -> None:
-        self._suspects.end_epoch()
 
     def widened(self, limits: np.ndarray) -> np.ndarray:
         """Return limits that let a run go on if its data has changed, or its loss is only shown."""
@@ -85,11 +82,11 @@ class Judge:
             self._states.add(self._recorder.changing.variables(), self._step, usual)
         return True
 
-    def rewind(self, good: State) -> None:
+    def rewind(self, good: State, has_trained_on: bool) -> None:
         self._states.drop_after(good.step)
         self._suspects.rewind(good)
         self.curve.rewind()
-        self._good_steps, self._has_rolled_back, self._rest_until = 0, True, -math.inf
+        self._has_moved, self._has_rolled_back, self._rest_until = has_trained_on, True, -math.inf
 
     def review(self, limits: np.ndarray) -> Collapse | Wreck | None:
         """Look into whatever has had enough time to show its consequences."""
@@ -116,7 +113,7 @@ class Judge:
     def _inquiry(self, step: int) -> Inquiry | None:
         recent = self._fit.recent
         # If no step was made since the last rollback, the weights are the good ones.
-        if not (self._good_steps and recent and recent.after(-1)):
+        if not (self._has_moved and recent and recent.after(-1)):
             return None
         return Inquiry(self._fit, recent, self._states.before(step), step)
 
@@ -137,7 +134,8 @@ class Judge:
             return None
         before = self.curve.between(inquiry.good.step, setback.onset.step + SHORT)
         wild = before[outliers.is_wild(before, inquiry.limits) & ~before.skipped][:1]
-        if wild and not self.curve.rate_jumped(step := int(wild.numbers[0])):
+        step = int(wild.numbers[0]) if wild else -1
+        if wild and not self.curve.rate_jumped(step) and inquiry.is_wild_in_itself(step):
             if (
                 not setback.is_fatal
                 and inquiry.oddity_of(inquiry.batch_at(step)) == "large targets"

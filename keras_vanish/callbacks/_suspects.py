@@ -17,9 +17,6 @@ from keras_vanish.callbacks._inquiry import Inquiry, Wreck, standing
 # A suspect is first looked at after this many steps, and again each time that its age doubles.
 _FIRST_LOOK = 96
 _MOST_LOOKS = 4
-# Large targets get this share of the run, and this many whole epochs, in which to be learned.
-_GRACE_SHARE = 1 / 3
-_GRACE_EPOCHS = 2
 
 
 @dataclass
@@ -67,12 +64,9 @@ class Suspects:
         self._first_step = self._step = step
         self._suspect: Suspect | None = None
         self._last_wild: Steps | None = None
-        self._epoch_losses: list[float] = []
-        self._losses: list[tuple[float, int]] = []
 
     def add(self, steps: Steps) -> None:
         self._step = int(steps.numbers[-1]) + 1
-        self._losses.append((steps.losses[~steps.skipped].sum(), int((~steps.skipped).sum())))
         if (wild := self.sizes.sudden(steps)) and self._fit.recent:
             self._last_wild = wild[-1:]
             suspects = self.sizes.uncleared(wild)
@@ -84,11 +78,6 @@ class Suspects:
         if not self._curve.rate_jumped(step.numbers[0]):
             self._suspect = Suspect(step, step.numbers[0] + _FIRST_LOOK)
             self._states.held = self._states.before(step.numbers[0]).step
-
-    def end_epoch(self) -> None:
-        total, count = np.sum([(0, 0), *self._losses], axis=0)
-        self._epoch_losses.append(total / count if count else math.nan)
-        self._losses = []
 
     def steps_since_wild(self) -> float:
         return self._step - self._last_wild.numbers[0] if self._last_wild else math.inf
@@ -120,6 +109,11 @@ class Suspects:
         if suspect.looks and suspect.kind == "sentinel":
             # More wild batches may have come since.
             suspect.kind = inquiry.oddity_of(suspect.batch)
+        if outliers.holds_much_to_learn(suspect.kind, suspect.step, suspect.limits):
+            if suspect.kind == "large targets":
+                self._curve.widen_scale()
+            self._close(suspect)
+            return None
         skill = standing(self._fit, suspect.ordinary).skill
         needed = outliers.needed_skill(suspect.kind)
         is_spent = len(suspect.looks) == _MOST_LOOKS and not is_over
@@ -127,12 +121,10 @@ class Suspects:
             self._close(suspect)
             return None
         suspect.looks.append((self._step, skill))
-        if suspect.kind == "large targets" and self._may_yet_learn(suspect, inquiry, is_over):
-            return None
         if len(suspect.looks) < 2 and not is_over:
             return None
         then, earlier = suspect.looks[-2:][0]
-        left = 0 if is_over else (self._last_step - self._step) / (self._step - then)
+        left = 0 if is_over else self._steps_left / (self._step - then)
         attempt = inquiry.attempt(self._step - inquiry.good.step, suspect.limits, suspect.ordinary)
         without = attempt.skill if attempt else math.nan
         skills = outliers.Skills(earlier, skill, without, left, needed)
@@ -151,23 +143,10 @@ class Suspects:
             return False
         suspect.batch = inquiry.batch_at(suspect.number)
         suspect.kind = inquiry.oddity_of(suspect.batch)
-        is_learned = outliers.is_wild_only_in_statistics(suspect.step, suspect.limits)
-        if is_learned and suspect.kind == "sparse feature":
-            self._close(suspect)
-        return self._suspect is not None
+        return True
 
     @property
-    def _last_step(self) -> float:
-        """Where the fit would end. Infinite if the length of an epoch is not known."""
-        return self._first_step + len(self._fit.epochs) * (self._fit.steps or math.inf)
-
-    def _may_yet_learn(self, suspect: Suspect, inquiry: Inquiry, is_over: bool) -> bool:
-        """While a model learns large targets, it is often worse on all others."""
-        self._curve.widen_scale()
-        done, whole = self._step - self._first_step, self._last_step - self._first_step
-        grace = max(_GRACE_SHARE * whole, _GRACE_EPOCHS * (self._fit.steps or math.inf) + 1)
-        if done < grace and not is_over:
-            suspect.due = self._first_step + grace
-            return True
-        skill = inquiry.skill_with(suspect.batch)
-        return outliers.are_being_learned(self._epoch_losses, skill, min(done / whole, 1))
+    def _steps_left(self) -> float:
+        """Infinite if the length of an epoch is not known."""
+        whole = len(self._fit.epochs) * (self._fit.steps or math.inf)
+        return self._first_step + whole - self._step

@@ -60,10 +60,10 @@ class TrainingGuard(StepReader):
     needs_batches = guards = True
 
     def __init__(
-        self, *, max_bad_share: float = 0.1, max_rollbacks: int = 5, verbose: int = 1
+        self, *, max_bad_share: float = 0.75, max_rollbacks: int = 5, verbose: int = 1
     ) -> None:
         super().__init__()
-        self.max_bad_share = _checks.number("max_bad_share", max_bad_share, 0.1, below=1)
+        self.max_bad_share = _checks.number("max_bad_share", max_bad_share, 0.75, below=1)
         self.max_rollbacks = _checks.integer("max_rollbacks", max_rollbacks, 5, low=0)
         self.verbose = _checks.choice("verbose", verbose, (1, 0))
         self.events: list[Event] = []
@@ -110,8 +110,7 @@ class TrainingGuard(StepReader):
     def _set_gate(self) -> None:
         if len(self._pace.caps) != len(self._recorder.ring.members):
             self._pace = Pace(len(self._recorder.ring.members))
-        self._recorder.gate.caps.set(self._pace.caps)
-        self._recorder.gate.limits.set(outliers.HALTED if self.stopped else self._limits)
+        self._recorder.set_gate(outliers.HALTED if self.stopped else self._limits, self._pace.caps)
 
     def read(self, steps: Steps) -> None:
         if self.stopped:
@@ -191,7 +190,7 @@ class TrainingGuard(StepReader):
 
     def _go_back(self, good: State, onset: int, attempt: Attempt | None = None) -> None:
         (attempt or good).snapshot.restore(self.model)
-        self._judge.rewind(good)
+        self._judge.rewind(good, has_trained_on=attempt is not None)
         self._set_gate()
         self._resumed_at = self._next_step
         while self._bad_steps and self._bad_steps[-1] >= onset:
@@ -239,7 +238,6 @@ class TrainingGuard(StepReader):
 
     def on_epoch_end(self, epoch: int, logs: dict | None = None) -> None:
         self._fit.end_epoch()
-        self._judge.end_epoch()
         if not self._good_in_epoch and self.events:
             # The mean of no batches is logged as 0, which would pass for a perfect loss.
             (logs or {}).update({name: math.nan for name in logs or {} if _is_of_training(name)})
