@@ -55,7 +55,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--clean", type=int, default=200)
     parser.add_argument("--disturbed", type=int, default=96)
-    parser.add_argument("--first-seed", type=int, default=10_000)
+    parser.add_argument("--first-seed", type=int, default=20_000)
     parser.add_argument("--results", type=Path, default=Path(f"{keras.backend.backend()}.jsonl"))
     args = parser.parse_args()
     lines = args.results.read_text().splitlines() if args.results.exists() else []

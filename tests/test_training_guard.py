@@ -313,13 +313,19 @@ def test_a_rollback_restores_the_optimizer_too_and_repeated_ones_stop(capsys):
 
 def test_many_bad_batches_stop_the_run_and_point_at_the_data(capsys):
     bad, _ = spoiled(range(1, 75, 4), np.nan, rows=600)
-    assert len(fit(network(), bad, TrainingGuard(verbose=0), epochs=4).epoch) == 4
-    model, guard = network(), TrainingGuard(max_bad_share=0.1)
+    model, guard = network(), TrainingGuard()
     assert len(fit(model, bad, guard, epochs=9).history["loss"]) == 2
     assert (guard.events[-1].kind, guard.events[-1].action) == ("bad_data", "stopped")
     assert "Check the data" in guard.stopped and all(np.isfinite(a).all() for a in state(model))
     lines = capsys.readouterr().out.splitlines()
     assert len(lines) == 3 and "19 batches were skipped by the end of epoch 1" in lines[1]
+
+
+@pytest.mark.any_backend
+def test_one_bad_row_in_large_batches_does_not_stop_the_run():
+    bad, guard = spoiled([0], np.nan, rows=600)[0], TrainingGuard(verbose=0)
+    assert len(fit(network(), bad, guard, batch_size=200, epochs=40).epoch) == 40
+    assert len(guard.events) == 40
 
 
 def test_an_epoch_without_a_good_batch_has_no_loss_to_show():

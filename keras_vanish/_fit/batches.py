@@ -77,7 +77,7 @@ class RecentCalls:
     """The latest calls, whole, so that they can be made again."""
 
     def __init__(self, model: keras.Model) -> None:
-        self._model = model
+        self._model, self.batch_size = model, 1
         self._calls: deque[Call] = deque()
         self._pinned: deque[tuple[int, Any]] = deque(maxlen=_MAX_PINNED)
         self._count = 0
@@ -90,6 +90,7 @@ class RecentCalls:
     def keep(self, step: int, data: list) -> None:
         if not self._calls:
             batches = _backend.batches_in(self._model, data)
+            self.batch_size = count_rows(batches[0])
             fitting = min(_MAX_BATCHES // len(batches), _MAX_RECENT_VALUES // count_values(batches))
             self._calls = deque(maxlen=max(fitting, 1))
         self._calls.append(Call(step, data))

@@ -22,6 +22,8 @@ from keras_vanish.history import Event
 
 # The share of bad batches is taken over at most the last of these steps, and at least the first.
 _FEWEST_STEPS, _MOST_STEPS = 200, 1000
+# By default, as many batches may be bad as this share of bad rows would spoil, within these bounds.
+_BAD_ROWS, _BAD_BATCHES = 0.005, (0.1, 0.75)
 # Rollbacks count as repeated unless this many steps lie between them.
 _FORGIVEN_AFTER = 1000
 # What a pickle holds. The rest belongs to one fit.
@@ -47,7 +49,8 @@ class TrainingGuard(StepReader):
     TrainingGuard: At epoch 1, batch 4, a value was not finite, first in out. The batch was skipped.
 
     Args:
-        max_bad_share: Stop if more than this share of the recent gradients is not finite.
+        max_bad_share: Stop if more than this share of the recent gradients is not finite. The
+            default is a tenth, or more for large batches, which a few bad rows are enough to spoil.
         max_rollbacks: Stop if the run collapses again after this many rollbacks in a row.
         verbose: 1 prints each action; 0 is silent.
 
@@ -60,10 +63,12 @@ class TrainingGuard(StepReader):
     needs_batches = guards = True
 
     def __init__(
-        self, *, max_bad_share: float = 0.75, max_rollbacks: int = 5, verbose: int = 1
+        self, *, max_bad_share: float | None = None, max_rollbacks: int = 5, verbose: int = 1
     ) -> None:
         super().__init__()
-        self.max_bad_share = _checks.number("max_bad_share", max_bad_share, 0.75, below=1)
+        if max_bad_share is not None:
+            max_bad_share = _checks.number("max_bad_share", max_bad_share, 0.1, below=1)
+        self.max_bad_share = max_bad_share
         self.max_rollbacks = _checks.integer("max_rollbacks", max_rollbacks, 5, low=0)
         self.verbose = _checks.choice("verbose", verbose, (1, 0))
         self.events: list[Event] = []
@@ -198,11 +203,17 @@ class TrainingGuard(StepReader):
         for member in self._fit.members:
             member.on_rollback()
 
+    def _allowed_share(self) -> float:
+        if self.max_bad_share is not None:
+            return self.max_bad_share
+        rows = self._fit.recent.batch_size if self._fit.recent else 1
+        return float(np.clip(1 - (1 - _BAD_ROWS) ** rows, *_BAD_BATCHES))
+
     def _stopped_for_bad_data(self) -> bool:
         while self._bad_steps and self._bad_steps[0] < self._next_step - _MOST_STEPS:
             self._bad_steps.popleft()
         seen = min(self._next_step - self._first_step, _MOST_STEPS)
-        if len(self._bad_steps) > self.max_bad_share * max(seen, _FEWEST_STEPS):
+        if len(self._bad_steps) > self._allowed_share() * max(seen, _FEWEST_STEPS):
             self._blame_data(f"{len(self._bad_steps):,} of the last {seen:,} batches were bad")
         return bool(self.stopped)
 
