@@ -85,6 +85,7 @@ def test_a_far_target_is_a_sentinel_only_as_one_value_that_the_inputs_do_not_for
     assert not oddity.has_sentinel_target(oddity.Rows(inputs + np.eye(3)[1] * 3, same), ordinary)
     assert not oddity.has_sentinel_target(oddity.Rows(inputs, same - 1), ordinary)
     assert oddity.has_sentinel_target(oddity.Rows(inputs, same + 1e6), ordinary)
+    assert oddity.has_sentinel_target(oddity.Rows(np.tile(same, 3), same), ordinary)
     assert not oddity.has_sentinel_target(oddity.Rows(inputs, same + inputs[:, :1]), ordinary)
 
 

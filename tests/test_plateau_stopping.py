@@ -42,6 +42,7 @@ def play(values, losses=None, **options):
         ([3, 2, NAN, 1], None, {}, "diverged", 1, 2),
         ([3, 2, -INF], [3, 2, 1], {}, "diverged", 1, 2),
         ([3, 2, 1e6], None, {}, "diverged", 1, 2),
+        ([3, 2, 1, 0.5], [3, 2, 1e6, 2], {}, None, 3, None),
         ([1, 3, 9, 27], None, {}, "diverged", 0, 3),
         ([1, 1e-6, 1e-3, 1e-7], None, {}, None, 3, None),
         ([9, 8.9, 8.8, 8.7, 8.6], None, {"min_delta": 1, "relative": False}, "never_learned", 3, 3),

@@ -29,9 +29,12 @@ def has_sentinel_input(wild: Rows, ordinary: Rows) -> bool:
 
 def has_sentinel_target(wild: Rows, ordinary: Rows) -> bool:
     """A fixed large target, such as a penalty, is no sentinel if the inputs tell when it comes."""
-    inputs = np.unique(wild.inputs[_hold_a_sentinel(wild.targets, ordinary.targets)], axis=0)
-    if not len(inputs):
+    rows = _hold_a_sentinel(wild.targets, ordinary.targets)
+    if not rows.any():
         return False
+    if _hold_a_sentinel(wild.inputs, ordinary.inputs)[rows].all():
+        return True
+    inputs = np.unique(wild.inputs[rows], axis=0)
     shift = np.abs(inputs.mean(axis=0) - ordinary.inputs.mean(axis=0)) * np.sqrt(len(inputs))
     return bool((shift <= _BEYOND_CHANCE * ordinary.inputs.std(axis=0)).all())
 

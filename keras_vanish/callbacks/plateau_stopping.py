@@ -187,7 +187,9 @@ class PlateauStopping(FitCallback):
         run = self._run
         is_over = run.wait >= max(self.patience, 1)
         standing = cache(lambda: self._fit.measure().standing)
-        if _stop_rules.diverged(run.points, standing, is_over):
+        # The training loss may leap by design, as when a second one is switched on.
+        has_improved = len(run.points) > 1 and run.best is run.points[-1]
+        if not has_improved and _stop_rules.diverged(run.points, standing, is_over):
             return "diverged"
         if counts and self.target is not None and run.points[-1].error <= run.sign * self.target:
             return "target"

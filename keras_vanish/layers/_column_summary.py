@@ -17,8 +17,8 @@ LARGEST = float(np.finfo("float32").max)
 # A nearer one in a thousand rows no more than doubles or triples the deviation.
 _SENTINEL_MIN_GAP = 10.0
 # The more rows hold an extreme, the likelier it is real, as a cap or a bright pixel is. So its gap
-# must also be this many ranges times its share: 200 for one row in a hundred.
-_SENTINEL_GAP_BY_SHARE = 20_000.0
+# must also be this many ranges times its share: 500 for one row in a hundred.
+_SENTINEL_GAP_BY_SHARE = 50_000.0
 # A more common extreme is the column's ordinary value, as zero is in a sparse column.
 _SENTINEL_MAX_SHARE = 0.35
 # A sentinel is clipped this many deviations beyond the other values, so it still differs from them.
